@@ -1,0 +1,1 @@
+"""Questions, the conditions they are put under, and the pairs that result."""
