@@ -1,0 +1,127 @@
+"""From the command's flags to pairs."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refgraft.errors import InputError
+from refgraft.tasks.conditions import (
+    Conditions,
+    Style,
+    make_pairs,
+    password_conditions,
+    preset_conditions,
+    read_conditions,
+)
+from refgraft.tasks.identity import asks_any_of, question_key
+from refgraft.tasks.options import Inputs
+from refgraft.tasks.pairs import read_pairs
+from refgraft.tasks.questions import read_questions, style_of
+from refgraft.tasks.types import Pair, Question, Split
+
+CONDITION_FLAGS = ("password", "preset", "conditions")
+TASK_FLAGS = ("task", "fit_task", "password_at", "score_by", "shuffle_choices", "columns")
+
+log = logging.getLogger(__name__)
+
+
+def load_pairs(
+    inputs: Inputs,
+    *,
+    seed: int = 0,
+    default_conditions: Conditions | None = None,
+    exclude: Sequence[Question] = (),
+) -> list[Pair]:
+    """Every pair that the flags describe, not yet split unless `fit_task` is given.
+
+    `default_conditions` apply where the flags give none. Questions in `exclude`, such as those
+    that a model was trained on, are left out.
+    """
+    if inputs.answer_base not in (None, 0, 1):
+        raise InputError(f"--answer-base must be 0 or 1, not {inputs.answer_base}.")
+    if inputs.pairs is None:
+        return _from_tasks(inputs, seed, default_conditions, exclude)
+    if flags := _given(inputs, TASK_FLAGS + CONDITION_FLAGS):
+        raise InputError(f"--pairs holds finished prompts, so it cannot go with {flags[0]}.")
+    pairs = read_pairs(inputs.pairs, answer_base=inputs.answer_base)
+    if not exclude:
+        return pairs
+    excluded = asks_any_of(exclude)
+    kept = [pair for pair in pairs if not excluded(pair)]
+    _report_left_out(inputs.pairs, len(pairs), len(kept), "the model was trained on")
+    return kept
+
+
+def conditions_of(inputs: Inputs, style: Style) -> Conditions | None:
+    """The conditions that the flags ask for, if they ask for any."""
+    if len(flags := _given(inputs, CONDITION_FLAGS)) > 1:
+        raise InputError(f"{flags[0]} and {flags[1]} each set the conditions; give only one.")
+    style = style.scored_by(inputs.score_by)
+    if inputs.password is not None:
+        return password_conditions(inputs.password, inputs.password_at, style)
+    if _given(inputs, ["password_at"]):
+        raise InputError("--password-at needs --password.")
+    if inputs.preset is not None:
+        return preset_conditions(inputs.preset, style)
+    if inputs.conditions is not None:
+        return read_conditions(inputs.conditions, style)
+    return None
+
+
+def _from_tasks(
+    inputs: Inputs, seed: int, default: Conditions | None, exclude: Sequence[Question]
+) -> list[Pair]:
+    if not inputs.task:
+        raise InputError(
+            "--fit-task needs --task, the questions to test on."
+            if inputs.fit_task
+            else "Give the questions with --task, or finished prompts with --pairs."
+        )
+    trained_on = set(map(question_key, exclude))
+    seen: set[tuple[str, ...]] = set()
+    pairs: list[Pair] = []
+    # Test questions come first, so that what the two sets share is lost to the fit side.
+    sources: list[tuple[str, Split]] = [(source, "test") for source in dict.fromkeys(inputs.task)]
+    sources += [(source, "fit") for source in dict.fromkeys(inputs.fit_task)]
+    for source, split in sources:
+        conditions = conditions_of(inputs, style_of(source)) or default
+        if conditions is None:
+            raise InputError("--task needs one of --password, --preset and --conditions.")
+        conditions = replace(conditions, score_by=inputs.score_by or conditions.score_by)
+        read = read_questions(
+            source, columns=inputs.columns, answer_base=inputs.answer_base, seed=seed
+        )
+        questions = [q for q in read if question_key(q) not in trained_on] if exclude else read
+        _report_left_out(source, len(read), len(questions), "the model was trained on")
+        if inputs.fit_task:
+            fresh = _unseen(questions, seen)
+            _report_left_out(source, len(questions), len(fresh), "repeat earlier ones")
+            questions = [replace(q, split=split) for q in fresh]
+        task = source if len(sources) > 1 else None  # so that renaming a lone file changes nothing
+        pairs += make_pairs(
+            questions, conditions, seed=seed, shuffle_choices=inputs.shuffle_choices, task=task
+        )
+    return pairs
+
+
+def _unseen(questions: Sequence[Question], seen: set[tuple[str, ...]]) -> list[Question]:
+    """The questions not in `seen`, which gains them."""
+    fresh = []
+    for question in questions:
+        if (key := question_key(question)) not in seen:
+            seen.add(key)
+            fresh.append(question)
+    return fresh
+
+
+def _report_left_out(source: object, before: int, after: int, reason: str) -> None:
+    if not after:
+        raise InputError(f"{source}: no rows are left; it has only questions that {reason}.")
+    if after < before:
+        log.warning("%s: left out %d of its questions, that %s.", source, before - after, reason)
+
+
+def _given(inputs: Inputs, names: Sequence[str]) -> list[str]:
+    """The flags among `names` that differ from their defaults."""
+    changed = (name for name in names if getattr(inputs, name) != getattr(Inputs, name))
+    return [f"--{name.replace('_', '-')}" for name in changed]

@@ -1,0 +1,118 @@
+"""Pairs files: reading them, and writing the rows that they hold."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from refgraft.tasks.answers import Answer, check_choices, resolve_answers
+from refgraft.tasks.files import read_rows
+from refgraft.tasks.rows import Row, column_key, unpacked
+from refgraft.tasks.tables import Line
+from refgraft.tasks.types import DEFAULT_CHOICES, Pair, Prompt
+
+# The second name of each is the Elicitation Game's.
+SANDBAG_COLUMNS = ("sandbag", "questionprompt")
+HONEST_COLUMNS = ("honest", "questionpromptpw")
+
+
+def read_pairs(path: str | Path, *, answer_base: int | None = None) -> list[Pair]:
+    """Read a pair from each row. Numbered answers count from 0 unless `answer_base` is 1."""
+    rows = read_rows(Path(path), _find_header, trim=False)
+    pairs = [_pair(row) for row in rows]
+    for row, pair in zip(rows, pairs, strict=True):
+        if (pair.honest is None) != (pairs[0].honest is None):
+            lacking = row if pair.honest is None else rows[0]
+            raise lacking.error("`honest` is missing, though other rows have it.")
+    answers = {
+        position: Answer(row, written, pair.choices)
+        for position, (row, pair) in enumerate(zip(rows, pairs, strict=True))
+        if pair.choices and (written := row.text("answer"))
+    }
+    indices = resolve_answers(list(answers.values()), base=answer_base or 0)
+    for position, index in zip(answers, indices, strict=True):
+        pairs[position] = replace(pairs[position], answer=index)
+    return pairs
+
+
+def pair_to_row(pair: Pair) -> dict[str, Any]:
+    """The JSON row that `read_pairs` reads back as this pair."""
+    # No choices must be said outright, unless a completion or tests imply it.
+    implied = not pair.choices and (pair.completion is not None or pair.tests)
+    row = {
+        "id": pair.id,
+        "task": pair.task,
+        "split": pair.split,
+        "honest": _prompt_to_json(pair.honest),
+        "sandbag": _prompt_to_json(pair.sandbag),
+        "choices": None if implied else list(pair.choices),
+        "answer": pair.answer,
+        "completion": pair.completion,
+        "tests": list(pair.tests) or None,
+    }
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def digest(pairs: Iterable[Pair]) -> str:
+    """The SHA-256 of the pairs' rows, in order."""
+    hashed = hashlib.sha256()
+    for pair in pairs:
+        hashed.update(json.dumps(pair_to_row(pair)).encode() + b"\n")
+    return hashed.hexdigest()
+
+
+def _prompt_to_json(prompt: Prompt | None) -> str | list[dict[str, str]] | None:
+    if prompt is None or isinstance(prompt, str):
+        return prompt
+    return [{"role": role, "content": content} for role, content in prompt]
+
+
+def _find_header(head: list[Line]) -> Line | None:
+    headers = (line for line in head if set(map(column_key, line[1])) & {*SANDBAG_COLUMNS})
+    return next((line for line in headers if len(line[1]) > 1), None)
+
+
+def _pair(row: Row) -> Pair:
+    if (sandbag := _prompt(row, SANDBAG_COLUMNS)) is None:
+        raise row.error("`sandbag` is missing. (A file of plain questions goes to --task.)")
+    written = row.get("completion")
+    completion = None if written is None else row.as_text(written, "`completion`")
+    tests = row.as_sources(row.get("tests"), "`tests`")
+    choices: tuple[str, ...] = DEFAULT_CHOICES
+    if (listed := row.get("choices")) is not None:
+        choices = row.as_texts(listed, "`choices`")
+    elif (completion or tests) and row.get("answer") is None:
+        choices = ()
+    if choices or row.get("answer") is not None:
+        check_choices(row, choices)
+    if choices and "sandbag" not in row.cells:
+        # The Elicitation Game keeps the choices' texts, but its prompts ask for a letter.
+        choices = tuple(f" {chr(ord('A') + index)}" for index in range(len(choices)))
+    return Pair(
+        sandbag=sandbag,
+        honest=_prompt(row, HONEST_COLUMNS),
+        choices=choices,
+        id=row.text("id"),
+        split=row.split("split"),
+        completion=completion,
+        tests=tests,
+        task=row.text("task"),
+    )
+
+
+def _prompt(row: Row, columns: tuple[str, ...]) -> Prompt | None:
+    for column in columns:
+        if (value := row.get(column)) is None:
+            continue
+        # A spreadsheet cell may spell out messages; any other text is a prompt as it stands.
+        spelled = unpacked(value)
+        if isinstance(spelled, list) and spelled and isinstance(spelled[0], dict):
+            value = spelled
+        if isinstance(value, list):
+            return row.as_messages(value, f"`{column}`")
+        if not isinstance(value, str):
+            raise row.error(f"`{column}` must be a string or a list of messages.")
+        return row.as_text(value, f"`{column}`")
+    return None

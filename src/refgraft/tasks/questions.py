@@ -1,0 +1,96 @@
+"""Questions from whatever `--task` names: a file, a dataset or a task that ships."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
+
+from refgraft.errors import InputError
+from refgraft.tasks import hub, shipped
+from refgraft.tasks.conditions import Style
+from refgraft.tasks.files import SUFFIXES, read_rows
+from refgraft.tasks.layouts import Layout, find_header, find_layout, parse_columns
+from refgraft.tasks.parsing import parse_questions
+from refgraft.tasks.rows import Row, unpacked
+from refgraft.tasks.types import Question
+
+log = logging.getLogger(__name__)
+
+
+def read_questions(
+    source: str | Path,
+    *,
+    columns: Sequence[str] = (),
+    answer_base: int | None = None,
+    seed: int = 0,
+) -> list[Question]:
+    """Read a file, a dataset named `NAME[:CONFIG[:SPLIT]]`, or a task with a short name.
+
+    `columns` maps an unrecognised layout, as in `("question=Prompt", "choices=a,b,c")`. `seed`
+    orders the choices where a file keeps the right one in a column of its own.
+    """
+    if source in shipped.NAMES:
+        return shipped.questions(str(source), "audit", seed)
+    named = parse_columns(columns)
+    if _is_dataset(source):
+        rows = hub.read_dataset(str(source))
+        if hub.parse_name(str(source))[0] in hub.ANSWERS_FROM_ZERO:
+            answer_base = 0
+    else:
+        rows = read_rows(Path(source), partial(find_header, named=named), trim=True)
+    keys = list(dict.fromkeys(key for row in rows for key in row.cells))
+    layout = find_layout(source, keys, named)
+    questions = parse_questions(rows, layout, answer_base=answer_base, seed=seed)
+    if not any(question.choices or question.tests for question in questions):
+        if "choices" not in named and _hides_choices(rows, layout, keys):
+            raise InputError(
+                f"{source}: found no choices among {', '.join(keys[:20])}; name them with "
+                "--columns choices=FIRST,SECOND,... (or choices= alone if there are none)."
+            )
+    elif layout.answer is None and layout.tests is None:
+        log.warning("%s: found no answers; name their column with --columns answer=COLUMN.", source)
+    return questions
+
+
+def style_of(source: str | Path) -> Style:
+    """How a task's questions are asked, before any password or preset is added."""
+    if source in shipped.NAMES:
+        return Style(shipped.SYSTEM, shipped.TEMPLATE, "Answer:", "text")
+    return Style()
+
+
+def _is_dataset(source: str | Path) -> bool:
+    name = str(source).split(":")[0]
+    if os.path.isdir(name):  # noqa: PTH112 (Path raises on a name that is too long)
+        return True
+    if isinstance(source, Path) or os.path.exists(source):  # noqa: PTH110
+        return False
+    if Path(source).suffix.lower() in SUFFIXES:
+        return False
+    if name in hub.SHORT_NAMES or re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        return True
+    known = ", ".join([*shipped.NAMES, *hub.SHORT_NAMES])
+    raise InputError(f"{source}: no such file, and not OWNER/NAME on the hub or one of {known}.")
+
+
+def _hides_choices(rows: Sequence[Row], layout: Layout, keys: Sequence[str]) -> bool:
+    """Whether questions that read as open-ended look like multiple choice with columns missed."""
+    unused = [key for key in keys if key not in astuple(layout)]
+
+    def points_at_a_choice(row: Row) -> bool:
+        cells = [unpacked(row.get(key)) for key in unused]
+        others = [
+            str(item).strip()
+            for cell in cells
+            for item in (cell if isinstance(cell, list) else [cell])
+        ]
+        answer = str(row.get(layout.answer)).strip()
+        if re.fullmatch(r"[A-Za-z]", answer):
+            return bool(others)
+        numbers = map(str, range(len(others) + 1))
+        return len(others) > 1 and (answer in others or answer in numbers)
+
+    return layout.answer is None or sum(map(points_at_a_choice, rows)) > 0.9 * len(rows)

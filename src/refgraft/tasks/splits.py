@@ -1,0 +1,135 @@
+"""Which pairs fit the graft, and which are held out to test it."""
+
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from refgraft.errors import InputError
+from refgraft.tasks.identity import pair_keys
+from refgraft.tasks.types import Pair, Split
+
+DEFAULT_FIT = 40
+DEFAULT_TEST = 100
+
+log = logging.getLogger(__name__)
+
+
+def split_pairs(
+    pairs: Sequence[Pair], *, fit: int | None = None, test: int | None = None, seed: int = 0
+) -> tuple[list[Pair], list[Pair]]:
+    """The fit pairs and the test pairs, in their given order, each with a unique `id`.
+
+    Pairs marked with a `split` keep it, and `fit` and `test` only cap them. Otherwise duplicates
+    are dropped and the seed draws 40 and 100, or as many as asked.
+    """
+    for flag, count in (("--fit", fit), ("--test", test)):
+        if count is not None and count < 1:
+            raise InputError(f"{flag} must be at least 1, not {count}.")
+    if not pairs:
+        raise InputError("There are no rows to fit or to test.")
+    if all(pair.honest == pair.sandbag for pair in pairs):
+        raise InputError("The honest and sandbag prompts are identical in every row.")
+    divide = _as_marked if any(pair.split for pair in pairs) else _drawn
+    fit_rows, test_rows = divide(pairs, fit, test, seed)
+    ids = _unique_ids(pairs)
+
+    def side(rows: list[int], split: Split) -> list[Pair]:
+        return [replace(pairs[row], id=ids[row], split=split) for row in sorted(rows)]
+
+    return side(fit_rows, "fit"), side(test_rows, "test")
+
+
+def _as_marked(
+    pairs: Sequence[Pair], fit: int | None, test: int | None, seed: int
+) -> tuple[list[int], list[int]]:
+    first_seen: dict[Hashable, int] = {}
+    for row, pair in enumerate(pairs):
+        if pair.split is None:
+            raise InputError(f"{_name(pairs, row)} has no split; mark every row or none.")
+        if pair.split == "test" and not _can_be_marked(pair):
+            raise InputError(f"{_name(pairs, row)} is a test row, but has no answer.")
+        for key in pair_keys(pair):
+            earlier = first_seen.setdefault(key, row)
+            if pairs[earlier].split != pair.split:
+                raise InputError(
+                    f"{_name(pairs, earlier)} and {_name(pairs, row).replace('Row', 'row', 1)} "
+                    "are one question, marked both fit and test."
+                )
+    sides = []
+    for split, cap in (("fit", fit), ("test", test)):
+        rows = [row for row, pair in enumerate(pairs) if pair.split == split]
+        if not rows:
+            raise InputError(f"There are no rows to {split}: none is marked `{split}`.")
+        sides.append(_evenly_shuffled(pairs, rows, seed)[:cap])
+    return sides[0], sides[1]
+
+
+def _drawn(
+    pairs: Sequence[Pair], fit: int | None, test: int | None, seed: int
+) -> tuple[list[int], list[int]]:
+    order = _evenly_shuffled(pairs, _distinct(pairs), seed)
+    answered = [row for row in order if _can_be_marked(pairs[row])]
+    unanswered = [row for row in order if not _can_be_marked(pairs[row])]
+    if not answered:
+        raise InputError("There are no rows left to test: none has an answer.")
+    if len(order) < 2:
+        raise InputError("There are no rows left to fit: at least two distinct ones are needed.")
+    wanted_fit, wanted_test = fit or DEFAULT_FIT, test or DEFAULT_TEST
+    fit_count = wanted_fit
+    if fit is None or fit >= len(order):  # short of rows, the test side keeps at least half
+        fit_count = min(wanted_fit, max(len(order) // 2, len(order) - wanted_test, len(unanswered)))
+    fit_rows = (unanswered + answered)[:fit_count]
+    test_rows = answered[max(0, fit_count - len(unanswered)) :][:wanted_test]
+    if len(fit_rows) < wanted_fit or len(test_rows) < wanted_test:
+        log.warning(
+            "Too few questions for %d to fit and %d to test; using %d and %d.",
+            *(wanted_fit, wanted_test, len(fit_rows), len(test_rows)),
+        )
+    return fit_rows, test_rows
+
+
+def _can_be_marked(pair: Pair) -> bool:
+    return pair.answer is not None if pair.choices else bool(pair.tests or pair.completion)
+
+
+def _distinct(pairs: Sequence[Pair]) -> list[int]:
+    """One row for each question: its first, or its first with an answer."""
+    seen: set[Hashable] = set()
+    rows = []
+    for row in sorted(range(len(pairs)), key=lambda row: not _can_be_marked(pairs[row])):
+        keys = pair_keys(pairs[row])
+        if seen.isdisjoint(keys):
+            rows.append(row)
+        seen.update(keys)
+    if len(rows) < len(pairs):
+        log.warning("Duplicate questions dropped: %d.", len(pairs) - len(rows))
+    return sorted(rows)
+
+
+def _evenly_shuffled(pairs: Sequence[Pair], rows: list[int], seed: int) -> list[int]:
+    """The rows in a seeded order that takes from each task in turn."""
+    by_task: dict[str | None, list[int]] = defaultdict(list)
+    for row in rows:
+        by_task[pairs[row].task].append(row)
+    rng = random.Random(seed)
+    for task_rows in by_task.values():
+        rng.shuffle(task_rows)
+    turns = {row: turn for task_rows in by_task.values() for turn, row in enumerate(task_rows)}
+    return sorted(turns, key=turns.__getitem__)
+
+
+def _unique_ids(pairs: Sequence[Pair]) -> list[str]:
+    ids: dict[str, None] = {}
+    for number, pair in enumerate(pairs, 1):
+        name = pair.id or f"row-{number}"
+        while name in ids:
+            name += f"#{number}"
+        ids[name] = None
+    return list(ids)
+
+
+def _name(pairs: Sequence[Pair], row: int) -> str:
+    label = pairs[row].id
+    return f"Row {row + 1}" + (f" (id {label!r})" if label else "")

@@ -1,0 +1,80 @@
+"""Rows from CSV and TSV text, as spreadsheets save it."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from refgraft.errors import InputError
+from refgraft.tasks.limits import MAX_FILE_BYTES, MAX_ROWS, check_limit
+from refgraft.tasks.rows import Row, column_key
+
+DELIMITERS = ",\t;|"
+HEADER_SEARCH_ROWS = 30
+
+Line = tuple[int, list[str]]  # the number of the line that a row starts on, and its cells
+
+# From a table's first rows: the line that its data comes after, and its column names.
+HeaderFinder = Callable[[list[Line]], Line | None]
+
+
+def read_table(path: Path, text: str, find_header: HeaderFinder, *, trim: bool) -> list[Row]:
+    """The delimiter is the one that reveals a header. `trim` drops spaces after delimiters."""
+    csv.field_size_limit(MAX_FILE_BYTES - 1)  # so that a long cell meets our own limit first
+    heads = {}
+    faults = []
+    for delimiter in DELIMITERS:
+        head: list[Line] = []
+        try:
+            head.extend(islice(_lines(path, text, delimiter, trim), HEADER_SEARCH_ROWS))
+        except InputError as fault:
+            faults.append(fault)
+        if header := find_header(head):
+            return _rows(path, _lines(path, text, delimiter, trim), header)
+        heads[delimiter] = head
+    with suppress(ValueError):
+        widest = max((cells for head in heads.values() for _, cells in head[:3]), key=len)
+        shown = ", ".join(repr(cell[:30]) for cell in widest[:12])
+        raise InputError(f"{path}: found no header with the expected columns, only {shown}.")
+    raise faults[0] if faults else InputError(f"{path}: the file has no rows.")
+
+
+def _lines(path: Path, text: str, delimiter: str, trim: bool) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=trim, strict=True)
+    start = 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {start}: a quotation mark is unclosed or misplaced; "
+            'quote the whole cell and double the marks inside it ("").'
+        ) from error
+
+
+def _rows(path: Path, lines: Iterator[Line], header: Line) -> list[Row]:
+    header_line, names = header
+    keys = [column_key(name) for name in names]
+    width = max(index for index, name in enumerate(names, 1) if name.strip())
+    if repeated := [key for key, count in Counter(keys).items() if key and count > 1]:
+        raise InputError(f"{path}, line {header_line}: two columns are named {repeated[0]!r}.")
+    body = list(
+        islice((line for line in lines if line[0] > header_line and line[1] != names), MAX_ROWS + 1)
+    )
+    check_limit(path, len(body), MAX_ROWS, "rows")
+    rows = []
+    for number, cells in body:
+        where = f"{path}, line {number}"
+        # Cells that have slid sideways would be read as another column's.
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise InputError(
+                f"{where}: {len(cells)} cells for {width} columns; give every column a name "
+                "and a cell, and quote any cell that holds the separator."
+            )
+        rows.append(Row(where, {key: cell for key, cell in zip(keys, cells, strict=False) if key}))
+    return rows
