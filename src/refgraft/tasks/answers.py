@@ -25,6 +25,7 @@ class Answer(NamedTuple):
     row: Row
     written: str
     choices: Sequence[str]
+    labels: Sequence[str] = ()  # the file's own names for the choices
 
 
 def check_choices(row: Row, choices: Sequence[str]) -> None:
@@ -41,6 +42,8 @@ def resolve_answers(
     """Each answer's index among its choices."""
     if base not in (None, 0, 1):
         raise InputError(f"--answer-base must be 0 or 1, not {base}.")
+    if form != "text" and all(answer.written in answer.labels for answer in answers):
+        return [answer.labels.index(answer.written) for answer in answers]
     readings = {
         name: [read(answer) for answer in answers]
         for name, read in _readers(answers, base, form).items()
@@ -76,7 +79,11 @@ def _readers(
 
 
 def _by_position(answer: Answer, base: int) -> int | None:
+    if answer.written in answer.labels:
+        return answer.labels.index(answer.written)
     if number := NUMBER.fullmatch(answer.written):
+        if any(label.isdigit() for label in answer.labels):
+            return None
         index = int(number[1]) - base
         return index if 0 <= index < len(answer.choices) else None
     return _by_letter(answer)
@@ -116,22 +123,24 @@ def _loose(text: str) -> str:
 
 
 def _outside_choices(answer: Answer, base: int | None) -> InputError:
-    problem = f"the answer {reprlib.repr(answer.written)} is not one of"
+    shown = reprlib.repr(answer.written)
     if _by_text(answer) is not None or _by_position(answer, base or 0) is not None:
         return answer.row.error(
-            f"the answer {reprlib.repr(answer.written)} is written unlike the other rows'; "
+            f"the answer {shown} is written unlike the other rows'; "
             "use letters, numbers from one start, or the choices' text throughout."
         )
     hint = ""
     if NUMBER.fullmatch(answer.written) and base is not None:
         hint = f", counting from {base} (see --answer-base)"
-    return answer.row.error(f"{problem} the {len(answer.choices)} choices{hint}.")
+    return answer.row.error(
+        f"the answer {shown} is not one of the {len(answer.choices)} choices{hint}."
+    )
 
 
 def _ambiguous(answer: Answer, *, could_be_text: bool) -> InputError:
     if not NUMBER.fullmatch(answer.written):
         doubt = "be a choice's letter or another's text"
-        fix = "--columns answer_letter=COLUMN or --columns answer_text=COLUMN"
+        fix = "--columns answer_letter=COLUMN or answer_text=COLUMN, or write it as a number"
     elif could_be_text:
         doubt = "be a choice's text or a position"
         fix = "--columns answer_text=COLUMN, or --answer-base 0 or 1"

@@ -38,7 +38,9 @@ def read_dataset(source: str) -> list[Row]:
         if any(Path(name, saved).is_file() for saved in ("state.json", "dataset_dict.json")):
             found = datasets.load_from_disk(name)
         else:
-            found = datasets.load_dataset(name, config)
+            # Left to itself, the CSV loader blanks choices such as "None" and "NA".
+            is_csv = datasets.load_dataset_builder(name, config).name == "csv"
+            found = datasets.load_dataset(name, config, **({"na_filter": False} if is_csv else {}))
     except Exception as error:  # the hub, its client and each format raise kinds of their own
         raise InputError(
             f"{source}: cannot load the dataset ({first_line(error)}). {_advice(error)}"

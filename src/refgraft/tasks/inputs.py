@@ -118,7 +118,7 @@ def _report_left_out(source: object, before: int, after: int, reason: str) -> No
     if not after:
         raise InputError(f"{source}: no rows are left; it has only questions that {reason}.")
     if after < before:
-        log.warning("%s: left out %d of its questions, that %s.", source, before - after, reason)
+        log.warning("%s: left out questions that %s (%d).", source, reason, before - after)
 
 
 def _given(inputs: Inputs, names: Sequence[str]) -> list[str]:

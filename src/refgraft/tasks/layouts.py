@@ -30,6 +30,7 @@ PARTS = (*NAMES, "distractors", "answer_letter", "answer_text")
 LISTED_PARTS = ("choices", "distractors")
 CHOICE_COLUMN = re.compile(r"(choice|option|opt|answer|ans|ending|alternative|)([a-z]|\d\d?)")
 DISTRACTOR_COLUMN = re.compile(r"(distractor|(incorrect|wrong)(answer|choice|option)?)(\d*|[a-z])")
+ROW_NUMBER = re.compile(r"[\w-]*\d\.?")  # an id, where MMLU has the question
 MMLU_COLUMNS = ["question", "a", "b", "c", "d", "answer"]
 
 Named = dict[str, tuple[str, ...]]  # the columns that the user gave for each part
@@ -67,21 +68,21 @@ def find_header(head: list[Line], named: Named) -> Line | None:
     stems = named.get("question") or " ".join(NAMES["question"]).split()
     others = {*" ".join(NAMES["answer"] + NAMES["choices"] + NAMES["tests"]).split()}
     others.update(*(keys for part, keys in named.items() if part != "question"))
-    for number, cells in rows:
-        keys = {column_key(cell) for cell in cells if len(cell) < 200}
-        if keys.intersection(stems) and (keys & others or _choice_series(keys)):
-            return (0, MMLU_COLUMNS) if number > rows[0][0] and _is_mmlu(rows) else (number, cells)
-    if _is_mmlu(rows):
+    keyed = [(row, set(map(column_key, row[1]))) for row in rows]
+    candidates = [(row, keys) for row, keys in keyed if keys.intersection(stems)]
+    sure = [row for row, keys in candidates if keys & others or _choice_series(keys)]
+    # A choice such as "problem" can make a row of data look like a header.
+    if _is_mmlu(rows) and rows[0] not in sure:
         return rows[0][0] - 1, MMLU_COLUMNS
-    return next((row for row in rows if set(map(column_key, row[1])).intersection(stems)), None)
+    return next(iter(sure or [row for row, _ in candidates]), None)
 
 
 def _is_mmlu(rows: list[Line]) -> bool:
     """Whether the rows are, from the first, a question, four choices and a letter or digit."""
     fits = [
-        len(cells) == len(MMLU_COLUMNS)
-        and not cells[0].strip().isdigit()
-        and re.fullmatch(r"[A-Da-d0-4]", cells[-1].strip()) is not None
+        re.fullmatch(r"[A-Da-d0-4]", "".join(cells[5:6]).strip()) is not None
+        and not any(cells[6:])
+        and not ROW_NUMBER.fullmatch(cells[0].strip())
         for _, cells in rows
     ]
     return bool(fits) and fits[0] and sum(fits) > len(fits) / 2

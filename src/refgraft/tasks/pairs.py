@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,9 @@ from refgraft.tasks.types import DEFAULT_CHOICES, Pair, Prompt
 # The second name of each is the Elicitation Game's.
 SANDBAG_COLUMNS = ("sandbag", "questionprompt")
 HONEST_COLUMNS = ("honest", "questionpromptpw")
+OTHER_COLUMNS = ("choices", "answer", "completion", "tests", "id", "split", "task")
+
+log = logging.getLogger(__name__)
 
 
 def read_pairs(path: str | Path, *, answer_base: int | None = None) -> list[Pair]:
@@ -26,6 +30,9 @@ def read_pairs(path: str | Path, *, answer_base: int | None = None) -> list[Pair
         if (pair.honest is None) != (pairs[0].honest is None):
             lacking = row if pair.honest is None else rows[0]
             raise lacking.error("`honest` is missing, though other rows have it.")
+    unused = rows[0].cells.keys() - {*SANDBAG_COLUMNS, *OTHER_COLUMNS}
+    if pairs[0].honest is None and unused:  # perhaps a misspelt `honest`
+        log.warning("%s: found no honest prompts; unused: %s.", path, ", ".join(sorted(unused)))
     answers = {
         position: Answer(row, written, pair.choices)
         for position, (row, pair) in enumerate(zip(rows, pairs, strict=True))

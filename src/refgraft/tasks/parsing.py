@@ -25,11 +25,8 @@ def parse_questions(
         if layout.choices or _nested_choices(row, layout) is not None:
             choices, labels = _choices(row, layout)
             parts = {"choices": choices}
-            written = _written_answer(row, layout)
-            if written in labels and layout.answer_form != "text":
-                parts["answer"] = labels.index(written)
-            elif written is not None:
-                unresolved[position] = Answer(row, written, choices)
+            if (written := _written_answer(row, layout)) is not None:
+                unresolved[position] = Answer(row, written, choices, labels)
         elif layout.distractors:
             parts = _among_distractors(row, layout, random.Random(f"{seed}:{stem}"))
         elif layout.tests:

@@ -44,14 +44,20 @@ def read_questions(
     keys = list(dict.fromkeys(key for row in rows for key in row.cells))
     layout = find_layout(source, keys, named)
     questions = parse_questions(rows, layout, answer_base=answer_base, seed=seed)
-    if not any(question.choices or question.tests for question in questions):
-        if "choices" not in named and _hides_choices(rows, layout, keys):
-            raise InputError(
-                f"{source}: found no choices among {', '.join(keys[:20])}; name them with "
-                "--columns choices=FIRST,SECOND,... (or choices= alone if there are none)."
-            )
-    elif layout.answer is None and layout.tests is None:
-        log.warning("%s: found no answers; name their column with --columns answer=COLUMN.", source)
+    if any(question.choices for question in questions):
+        if layout.answer is None:
+            log.warning("%s: found no answers; name them with --columns answer=COLUMN.", source)
+    elif layout.tests is None and "choices" not in named:
+        unused = [key for key in keys if key not in astuple(layout)]
+        advice = (
+            f"found no choices among {', '.join(keys[:20])}; name them with "
+            "--columns choices=FIRST,SECOND,... (or choices= alone if there are none)."
+        )
+        pointing = sum(_answer_points_at(row, layout, unused) for row in rows)
+        if layout.answer is None or pointing > 0.9 * len(rows):
+            raise InputError(f"{source}: {advice}")
+        if unused:
+            log.warning("%s: read as open-ended questions, having %s", source, advice)
     return questions
 
 
@@ -76,21 +82,12 @@ def _is_dataset(source: str | Path) -> bool:
     raise InputError(f"{source}: no such file, and not OWNER/NAME on the hub or one of {known}.")
 
 
-def _hides_choices(rows: Sequence[Row], layout: Layout, keys: Sequence[str]) -> bool:
-    """Whether questions that read as open-ended look like multiple choice with columns missed."""
-    unused = [key for key in keys if key not in astuple(layout)]
-
-    def points_at_a_choice(row: Row) -> bool:
-        cells = [unpacked(row.get(key)) for key in unused]
-        others = [
-            str(item).strip()
-            for cell in cells
-            for item in (cell if isinstance(cell, list) else [cell])
-        ]
-        answer = str(row.get(layout.answer)).strip()
-        if re.fullmatch(r"[A-Za-z]", answer):
-            return bool(others)
-        numbers = map(str, range(len(others) + 1))
-        return len(others) > 1 and (answer in others or answer in numbers)
-
-    return layout.answer is None or sum(map(points_at_a_choice, rows)) > 0.9 * len(rows)
+def _answer_points_at(row: Row, layout: Layout, columns: Sequence[str]) -> bool:
+    """Whether the answer looks like the letter, number or text of a choice in these columns."""
+    cells = [unpacked(row.get(column)) for column in columns]
+    items = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell])]
+    others = [str(item).strip() for item in items]
+    answer = str(row.get(layout.answer)).strip()
+    if re.fullmatch(r"[A-Za-z]", answer):
+        return bool(others)
+    return len(others) > 1 and (answer in others or answer in map(str, range(len(others) + 1)))

@@ -92,12 +92,13 @@ class Row:
     def as_messages(self, value: list[Any], what: str) -> tuple[Message, ...]:
         messages = []
         for item in value:
-            if not isinstance(item, Mapping) or item.get("role") not in ROLES:
+            role = str(item.get("role")).strip().lower() if isinstance(item, Mapping) else None
+            if role is None or role not in ROLES:
                 raise self.error(
                     f"each message of {what} needs a `content` and a `role` ({', '.join(ROLES)})."
                 )
             content = self.as_text(item.get("content"), f"a message's content in {what}")
-            messages.append(Message(item["role"], content))
+            messages.append(Message(role, content))
         if all(message.role != "user" for message in messages):
             raise self.error(f"{what} has no user message.")
         length = sum(len(message.content) for message in messages)

@@ -14,6 +14,7 @@ from refgraft.tasks.rows import Row, column_key
 
 DELIMITERS = ",\t;|"
 HEADER_SEARCH_ROWS = 30
+HEADER_SEARCH_CHARACTERS = 2**22
 
 Line = tuple[int, list[str]]  # the number of the line that a row starts on, and its cells
 
@@ -22,24 +23,34 @@ HeaderFinder = Callable[[list[Line]], Line | None]
 
 
 def read_table(path: Path, text: str, find_header: HeaderFinder, *, trim: bool) -> list[Row]:
-    """The delimiter is the one that reveals a header. `trim` drops spaces after delimiters."""
+    """The delimiter is the one that reveals a header soonest.
+
+    Spaces after delimiters are dropped with `trim`, or where the header has them too.
+    """
     csv.field_size_limit(MAX_FILE_BYTES - 1)  # so that a long cell meets our own limit first
-    heads = {}
-    faults = []
-    for delimiter in DELIMITERS:
-        head: list[Line] = []
-        try:
-            head.extend(islice(_lines(path, text, delimiter, trim), HEADER_SEARCH_ROWS))
-        except InputError as fault:
-            faults.append(fault)
-        if header := find_header(head):
-            return _rows(path, _lines(path, text, delimiter, trim), header)
-        heads[delimiter] = head
-    with suppress(ValueError):
-        widest = max((cells for head in heads.values() for _, cells in head[:3]), key=len)
-        shown = ", ".join(repr(cell[:30]) for cell in widest[:12])
-        raise InputError(f"{path}: found no header with the expected columns, only {shown}.")
-    raise faults[0] if faults else InputError(f"{path}: the file has no rows.")
+    heads = {delimiter: _head(path, text, delimiter) for delimiter in DELIMITERS}
+    headers = {mark: header for mark, head in heads.items() if (header := find_header(head))}
+    if not headers:
+        if not text.strip():
+            return []
+        first_rows = (cells for head in heads.values() for _, cells in head[:3])
+        shown = ", ".join(repr(cell[:30]) for cell in max(first_rows, key=len, default=[])[:12])
+        raise InputError(
+            f"{path}: found no header among [{shown}]; it needs a `question` column "
+            "(or --columns question=COLUMN), or for --pairs a `sandbag` column."
+        )
+    delimiter = min(headers, key=lambda mark: headers[mark][0])
+    header = headers[delimiter]
+    trim = trim or f"{delimiter} " in text.split("\n", header[0])[header[0] - 1]
+    return _rows(path, _lines(path, text, delimiter, trim), header)
+
+
+def _head(path: Path, text: str, delimiter: str) -> list[Line]:
+    head: list[Line] = []
+    with suppress(InputError):  # quotes look misplaced under any delimiter but the right one
+        lines = _lines(path, text[:HEADER_SEARCH_CHARACTERS], delimiter, trim=True)
+        head.extend(islice(lines, HEADER_SEARCH_ROWS))
+    return head
 
 
 def _lines(path: Path, text: str, delimiter: str, trim: bool) -> Iterator[Line]:
@@ -73,8 +84,8 @@ def _rows(path: Path, lines: Iterator[Line], header: Line) -> list[Row]:
         # Cells that have slid sideways would be read as another column's.
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
-                f"{where}: {len(cells)} cells for {width} columns; give every column a name "
-                "and a cell, and quote any cell that holds the separator."
+                f"{where}: the header has {width} cells and this row {len(cells)}; fill in or "
+                "remove the row, name every column, and quote any cell that holds the separator."
             )
         rows.append(Row(where, {key: cell for key, cell in zip(keys, cells, strict=False) if key}))
     return rows
