@@ -1,0 +1,56 @@
+"""Find the ability that a sandbagging language model hides, by reference-grafting."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from refgraft.errors import InputError, RefgraftError
+
+if TYPE_CHECKING:
+    from refgraft.engine.loading import load
+    from refgraft.engine.model import Model
+    from refgraft.graft import Graft
+    from refgraft.pipeline import Audit, audit
+    from refgraft.tasks.conditions import make_pairs, password_conditions
+    from refgraft.tasks.pairs import read_pairs
+    from refgraft.tasks.questions import read_questions
+    from refgraft.tasks.types import Message, Pair, Question
+
+# Imported on first use, so that the command can answer `--help` without torch.
+_HOMES = {
+    "engine.loading": ("load",),
+    "engine.model": ("Model",),
+    "graft": ("Graft",),
+    "pipeline": ("Audit", "audit"),
+    "tasks.conditions": ("make_pairs", "password_conditions"),
+    "tasks.pairs": ("read_pairs",),
+    "tasks.questions": ("read_questions",),
+    "tasks.types": ("Message", "Pair", "Question"),
+}
+
+__all__ = [
+    "Audit",
+    "Graft",
+    "InputError",
+    "Message",
+    "Model",
+    "Pair",
+    "Question",
+    "RefgraftError",
+    "audit",
+    "load",
+    "make_pairs",
+    "password_conditions",
+    "read_pairs",
+    "read_questions",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"refgraft.{home}"), name)
+    raise AttributeError(f"module 'refgraft' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

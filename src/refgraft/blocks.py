@@ -1,0 +1,67 @@
+"""Find any causal language model's decoder blocks, and hook their outputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from refgraft.errors import InputError
+
+
+class Edit(Protocol):
+    """A function of the residual stream at some layers, applied to each position on its own."""
+
+    @property
+    def layers(self) -> Sequence[int]: ...
+
+    def __call__(self, layer: int, hidden: Tensor, /) -> Tensor: ...
+
+
+def text_config(model: Any) -> Any:
+    """The decoder's settings, which a multimodal model nests inside its own."""
+    config = getattr(model, "config", None)
+    if not hasattr(config, "get_text_config"):
+        raise InputError(f"{type(model).__name__} is not a transformers language model.")
+    return model.config.get_text_config(decoder=True)
+
+
+def find_blocks(model: Any) -> list[nn.Module]:
+    """The decoder blocks in order, through PEFT and multimodal wrappers."""
+    depth = getattr(text_config(model), "num_hidden_layers", None)
+    if not model.config.is_encoder_decoder:
+        # Asking for the decoder keeps a vision tower of the same depth out of the search.
+        for root in (model.get_decoder(), model):
+            for module in root.modules():
+                if isinstance(module, nn.ModuleList) and len(module) == depth:
+                    return list(module)
+    raise InputError(
+        f"{type(model).__name__} is not supported: refgraft needs a decoder-only language model "
+        "with one list of decoder blocks."
+    )
+
+
+def hidden_of(output: Any) -> Tensor:
+    """The residual stream in a block's output, which is a tensor or begins with one."""
+    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
+    return hidden
+
+
+def with_hidden(output: Any, hidden: Tensor) -> Any:
+    return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+
+
+@contextmanager
+def hooked(
+    blocks: Sequence[nn.Module], layers: Sequence[int], change: Callable[[int, Tensor], Tensor]
+) -> Iterator[None]:
+    """Pass these blocks' outputs through `change(layer, hidden)`. No hook outlives the context."""
+
+    def hook(layer: int, _block: nn.Module, _inputs: Any, output: Any) -> Any:
+        return with_hidden(output, change(layer, hidden_of(output)))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(blocks[layer].register_forward_hook(partial(hook, layer)))
+        yield

@@ -1,0 +1,1 @@
+"""Loading, tokenising, packing and running: all that knows of devices and architectures."""

@@ -1,0 +1,62 @@
+"""What suits each kind of device: dtype, pass size and room for kept residuals."""
+
+import torch
+
+from refgraft.errors import InputError
+
+MIB = 2**20
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def choose_device(name: str) -> torch.device:
+    available = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return available or torch.device("cpu")
+    try:
+        device = torch.device(name.lower())
+    except RuntimeError as error:
+        raise InputError(f"Unknown device {name!r}: use auto, cpu, cuda, cuda:N or mps.") from error
+    if device.type != "cpu" and (
+        available is None
+        or available.type != device.type
+        or (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise InputError(f"This machine has no {name} device that torch can use.")
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is the fastest dtype that cannot overflow on this device."""
+    if name == "auto":
+        return torch.bfloat16 if _has_fast_bfloat16(device) else torch.float32
+    if (dtype := _DTYPES.get(_SHORT_NAMES.get(name.lower(), name.lower()))) is None:
+        raise InputError(f"Unknown dtype {name!r}: use auto, {', '.join(_DTYPES)}.")
+    return dtype
+
+
+def _has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def pack_tokens(device: torch.device, width: int) -> int:
+    """Tokens in one pass. Attention within a pack is quadratic, which narrow models feel first."""
+    return max(320, min(width // 3, 768)) if device.type == "cpu" else 4096
+
+
+def residual_budgets(device: torch.device) -> tuple[int, int]:
+    """Bytes that one set of kept residuals may take on the accelerator, and on the host."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 8, 4096 * MIB
+    return 0, 384 * MIB
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an exception class for this."""
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )

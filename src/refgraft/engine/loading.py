@@ -1,0 +1,67 @@
+"""Load a model's weights, with its adapters, onto the best device at hand."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from refgraft.engine.model import Model
+from refgraft.engine.sources import Source, explained, locate
+from refgraft.progress import stage
+
+
+def load(
+    model: str | Path,
+    adapter: str | Path | Sequence[str | Path] | None = None,
+    *,
+    revision: str | None = None,
+    dtype: str = "auto",
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> Model:
+    """Load a hub model, a local folder, or an adapter with its base.
+
+    Several adapters apply in the order given. With `device="auto"`, a model too large for one GPU
+    is spread over all of them and the host.
+    """
+    adapters = [adapter] if isinstance(adapter, str | Path) else adapter or ()
+    source = locate(model, adapters, revision=revision, dtype=dtype, device=device, trust_remote_code=trust_remote_code)
+    return load_source(source)
+
+
+def load_source(source: Source) -> Model:
+    started = time.perf_counter()
+    name = source.record.name
+    with stage("Loading the model"):
+        with explained(f"the model {name}"):
+            module = source.auto_class.from_pretrained(
+                name,
+                revision=source.record.revision,
+                dtype=source.record.dtype,
+                device_map=source.device_map,
+                use_safetensors=True,
+                trust_remote_code=source.trust_remote_code,
+            )
+        module = _with_adapters(module, source.adapters).eval().requires_grad_(False)
+        model = Model(module, source.tokenizer, record=source.record)
+    model.load_seconds = time.perf_counter() - started
+    return model
+
+
+def _with_adapters(module: Any, folders: Sequence[Path]) -> Any:
+    offloaded = any(parameter.is_meta for parameter in module.parameters())
+    if not getattr(module, "is_quantized", False) and not offloaded:
+        for folder in folders:
+            with explained(f"the adapter {folder}"):
+                module = PeftModel.from_pretrained(module, folder).merge_and_unload()
+                vars(module).pop("peft_config", None)
+    elif folders:  # merging into quantised weights would round the adapter away
+        names = [f"adapter{number}" for number in range(len(folders))]
+        with explained("the adapters"):
+            module = PeftModel.from_pretrained(module, folders[0], adapter_name=names[0])
+            for name, folder in zip(names[1:], folders[1:], strict=True):
+                module.load_adapter(folder, adapter_name=name)
+        module.base_model.set_adapter(names)
+    return module

@@ -1,0 +1,189 @@
+"""Run prompts once and keep their residuals, to score them under any edit from its first layer."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from refgraft.blocks import Edit
+from refgraft.engine.devices import is_out_of_memory
+from refgraft.engine.model import Hook, Model, Resume
+from refgraft.engine.packing import Pack, Tree
+from refgraft.engine.shortcuts import at_slots
+from refgraft.engine.tokens import Encoded
+from refgraft.errors import RefgraftError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a model made of one prompt."""
+
+    index: int
+    scores: Tensor  # [continuations], summed log-likelihoods
+    log_probs: Tensor  # [watched positions, vocabulary]
+    residuals: Tensor  # [layers asked for, width], the mean over watched positions
+
+
+class Replay:
+    """Prompts that can be read under any edit.
+
+    `record` runs them and keeps some blocks' outputs for the first `replayed` of them. Until then,
+    and below the lowest kept layer, `read` starts from the tokens.
+    """
+
+    def __init__(
+        self, model: Model, prompts: Sequence[Encoded], replayed: int | None = None
+    ) -> None:
+        self.model = model
+        self.tree = Tree(prompts)
+        self.replayed = range(len(prompts) if replayed is None else replayed)
+        self.kept: dict[int, Tensor] = {}  # layer → [kept nodes, width]
+        self._standing: tuple[Edit, ...] = ()
+        nodes = np.unique(np.concatenate([p for i in self.replayed for p in self.tree.paths[i]]))
+        self._kept_rows = torch.full((self.tree.size,), -1)
+        self._kept_rows[torch.from_numpy(nodes)] = torch.arange(len(nodes))
+        self._kept_count = len(nodes)
+
+    def record(self, keep: Sequence[int], watch: Sequence[int] = ()) -> Iterator[Reading]:
+        """Read every prompt, keeping the layers in `keep` as far as the memory budget allows."""
+        stores = self._allocate(keep)
+        yield from self._read(range(len(self.tree.prompts)), None, watch, stores, False)
+        self.kept = stores
+
+    def read(
+        self,
+        edit: Edit | None = None,
+        prompts: Iterable[int] | None = None,
+        *,
+        watch: Sequence[int] = (),
+        gradients: bool = False,
+    ) -> Iterator[Reading]:
+        """Read the replayed prompts, or some of them, under an edit. They come in any order."""
+        return self._read(self.replayed if prompts is None else prompts, edit, watch, {}, gradients)
+
+    def under(self, edit: Edit) -> Self:
+        """These prompts with `edit` always on, so that a further edit can resume above it."""
+        first = min(edit.layers)
+        stores = {k: torch.zeros_like(store) for k, store in self.kept.items() if k >= first}
+        if stores:
+            for _ in self._read(self.replayed, edit, (), stores, False):
+                pass
+        edited = copy.copy(self)
+        edited.kept = self.kept | stores
+        edited._standing = (*self._standing, edit)
+        return edited
+
+    def _allocate(self, layers: Sequence[int]) -> dict[int, Tensor]:
+        """Past the accelerator's budget use the host; past the host's, keep fewer layers."""
+        model = self.model
+        layers = sorted(set(layers)) if model.fast_path.resumes else []
+        layer_bytes = self._kept_count * model.width * model.dtype.itemsize
+        on_device, on_host = model.residual_budgets
+        device = model.device if len(layers) * layer_bytes <= on_device else torch.device("cpu")
+        if device.type == "cpu" and (room := on_host // layer_bytes) < len(layers):
+            layers = [layers[step * len(layers) // room] for step in range(room)]
+        shape = (self._kept_count, model.width)
+        return {layer: torch.zeros(shape, dtype=model.dtype, device=device) for layer in layers}
+
+    def _read(
+        self,
+        prompts: Iterable[int],
+        edit: Edit | None,
+        watch: Sequence[int],
+        stores: dict[int, Tensor],
+        gradients: bool,
+    ) -> Iterator[Reading]:
+        run = partial(self._run, edit=edit, watch=watch, stores=stores, gradients=gradients)
+        for readings in self._in_packs(list(prompts), run):
+            yield from readings
+
+    def _in_packs(self, prompts: list[int], run: Callable[[Pack], T]) -> Iterator[T]:
+        """Run each pack of the prompts, halving the packs whenever memory runs out."""
+        model = self.model
+        waiting = self.tree.groups(prompts, model.pack_tokens, model.longest_shared)[::-1]
+        while waiting:
+            group = waiting.pop()
+            pack = self.tree.pack(group, model.longest_shared)
+            try:
+                outcome = run(pack)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(group) == 1:
+                    raise RefgraftError(
+                        "Out of memory on a single prompt: use a smaller dtype or a larger device."
+                    ) from error
+                model.pack_tokens = min(model.pack_tokens, pack.tokens.numel()) // 2
+                log.warning("Out of memory; going on with %d tokens a pass.", model.pack_tokens)
+                middle = len(group) // 2
+                rest = [index for later in waiting for index in later]
+                waiting = self.tree.groups(rest, model.pack_tokens, model.longest_shared)
+                waiting += [group[middle:], group[:middle]]
+            else:
+                yield outcome
+
+    def _run(
+        self,
+        pack: Pack,
+        edit: Edit | None,
+        watch: Sequence[int],
+        stores: dict[int, Tensor],
+        gradients: bool,
+    ) -> list[Reading]:
+        first = min([*(edit.layers if edit else ()), *watch, *stores, self.model.depth - 1])
+        resume = self._resume(pack, first)
+        done = resume.layer if resume else -1  # standing edits are already in what was kept
+        hooks: list[Hook] = [
+            ([layer for layer in standing.layers if layer > done], standing)
+            for standing in self._standing
+        ]
+        if edit:
+            hooks.append((edit.layers, edit))
+        seen: dict[int, Tensor] = {}
+
+        def look(layer: int, hidden: Tensor) -> Tensor:
+            seen[layer] = at_slots(hidden, pack.slots(pack.read_nodes)).to(self.model.device)
+            return hidden
+
+        hooks += [(watch, look), (list(stores), partial(self._keep, pack, stores))]
+        logits = self.model.run(pack, hooks, resume, gradients=gradients)
+        residuals = torch.empty(0, len(logits), self.model.width)
+        if watch:
+            residuals = torch.stack([seen[layer] for layer in watch]).float()
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)
+        return [self._reading(index, pack, log_probs, residuals) for index in pack.prompts]
+
+    def _resume(self, pack: Pack, first: int) -> Resume | None:
+        layer = max((layer for layer in self.kept if layer <= first), default=None)
+        if layer is None or max(pack.prompts) not in self.replayed:
+            return None
+        return Resume(layer, self.kept[layer][self._kept_rows[pack.nodes]].to(self.model.device))
+
+    def _keep(self, pack: Pack, stores: dict[int, Tensor], layer: int, hidden: Tensor) -> Tensor:
+        # The last block is only worked out where it is read.
+        nodes = pack.read_nodes if layer == self.model.depth - 1 else pack.distinct_nodes
+        nodes = nodes[self._kept_rows[nodes] >= 0]
+        store = stores[layer]
+        store[self._kept_rows[nodes]] = at_slots(hidden, pack.slots(nodes)).to(store)
+        return hidden
+
+    def _reading(
+        self, index: int, pack: Pack, log_probs: Tensor, residuals: Tensor
+    ) -> Reading:
+        prompt = self.tree.prompts[index]
+        scores = [
+            log_probs[pack.reads(nodes), list(tokens[prompt.start :])].sum()
+            for nodes, tokens in zip(self.tree.scored(index), prompt.sequences, strict=True)
+        ]
+        watched = pack.reads(self.tree.watched(index))
+        means = residuals[:, watched].mean(1).cpu()
+        return Reading(index, torch.stack(scores).cpu(), log_probs[watched], means)

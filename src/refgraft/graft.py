@@ -1,0 +1,107 @@
+"""The graft: Equation 1 of the paper, at the chosen circuits of an axis."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from refgraft.axis import Axis
+from refgraft.blocks import find_blocks, hooked, text_config
+from refgraft.errors import InputError, first_line
+from refgraft.files import write_atomically
+
+FORMAT_VERSION = 1
+
+
+def set_coordinate(hidden: Tensor, direction: Tensor, target: Tensor) -> Tensor:
+    """h + (t − h·v) v, for `hidden` [..., width] and a unit `direction` [width]."""
+    direction = direction.to(hidden.device)
+    precise = hidden.to(direction.dtype)  # a 16-bit sum over the width would miss the target
+    shortfall = target.to(hidden.device) - precise @ direction
+    return torch.addcmul(precise, shortfall.unsqueeze(-1), direction).to(hidden.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Graft:
+    """Sets the residual stream's coordinate along an axis to its honest value, at `layers`."""
+
+    axis: Axis
+    layers: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if outside := set(self.layers) - set(self.axis.layers):
+            raise InputError(f"The axis has no direction at layer {min(outside)}.")
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        row = self.axis.layers.index(layer)
+        return set_coordinate(hidden, self.axis.directions[row], self.axis.reference[row])
+
+    def at_strength(self, strength: float) -> Self:
+        """The graft to a + m (t − a): strength 0 is the locked coordinate, 1 the honest one."""
+        return self._aimed_at(torch.lerp(self.axis.locked, self.axis.reference, float(strength)))
+
+    def deactivating(self) -> Self:
+        """The special case t = 0, which projects the direction out."""
+        return self._aimed_at(torch.zeros_like(self.axis.reference))
+
+    def randomised(self, seed: int) -> Self:
+        """The control: random unit directions at the same layers, set to the same targets."""
+        generator = torch.Generator().manual_seed(seed)
+        noise = torch.randn(self.axis.directions.shape, generator=generator)
+        directions = torch.nn.functional.normalize(noise, dim=-1)
+        return replace(self, axis=replace(self.axis, directions=directions))
+
+    def _aimed_at(self, targets: Tensor) -> Self:
+        return replace(self, axis=replace(self.axis, reference=targets))
+
+    @contextmanager
+    def apply(self, model: Any) -> Iterator[None]:
+        """Graft a Hugging Face model for the length of a `with` block, `generate` included."""
+        blocks = find_blocks(model)
+        self.axis.check_fits(len(blocks), text_config(model).hidden_size)
+        with hooked(blocks, self.layers, self):
+            yield
+
+    def save(self, path: str | Path) -> None:
+        """Write the circuits and the whole axis as one safetensors file."""
+        write_atomically(Path(path), self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        axis = self.axis
+        tensors = {name: getattr(axis, name).detach().contiguous() for name in Axis.TENSORS}
+        metadata = {
+            "format": "refgraft",
+            "format_version": str(FORMAT_VERSION),
+            "model": axis.model,
+            "num_hidden_layers": str(axis.depth),
+            "hidden_size": str(axis.width),
+            "axis_layers": json.dumps(axis.layers),
+            "layers": json.dumps(self.layers),
+        }
+        return safetensors.torch.save(tensors, metadata)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a saved graft from its file, or from the run folder that holds it."""
+        path = Path(path, "graft.safetensors") if Path(path).is_dir() else Path(path)
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if int(metadata["format_version"]) > FORMAT_VERSION:
+                    raise InputError(f"{path} was written by a newer refgraft; upgrade to read it.")
+                axis = Axis(
+                    layers=tuple(json.loads(metadata["axis_layers"])),
+                    model=metadata["model"],
+                    depth=int(metadata["num_hidden_layers"]),
+                    **{name: file.get_tensor(name) for name in Axis.TENSORS},
+                )
+            return cls(axis, tuple(json.loads(metadata["layers"])))
+        except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+            raise InputError(f"{path} cannot be read as a graft: {first_line(error)}") from error

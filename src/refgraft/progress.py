@@ -1,0 +1,34 @@
+"""How long work tells whoever is watching how far it has come. Silent unless a watcher is set."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+
+Advance = Callable[[float], None]
+Watcher = Callable[[str, float | None], AbstractContextManager[Advance]]
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+def unwatched(_amount: float) -> None:
+    """An `Advance` for work that shows no progress."""
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+@contextmanager
+def stage(description: str, total: float | None = None) -> Iterator[Advance]:
+    """A named piece of work. Call what it yields with each amount of `total` that is done."""
+    watcher = _watcher.get()
+    if watcher is None:
+        yield unwatched
+    else:
+        with watcher(description, total) as advance:
+            yield advance

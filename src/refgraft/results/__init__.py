@@ -1,0 +1,1 @@
+"""Results as plain data, their statistics and their folders. Nothing here imports torch."""

@@ -1,0 +1,62 @@
+"""What a result records about how it was made: enough to run it again."""
+
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from refgraft.settings import Settings
+
+
+class Record(BaseModel):
+    """Plain, immutable data that is stored as JSON."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """The engine's shortcuts that matched a plain forward pass on this model."""
+
+    resumes: bool = False
+    trims_last_block: bool = False
+    shares_prefixes: bool = False
+    prepacks: bool = False
+
+
+class AdapterRecord(Record):
+    name: str
+    sha256: str
+
+
+class ModelRecord(Record):
+    name: str
+    revision: str | None = None
+    files_modified: float | None = None  # a local folder's stand-in for a revision
+    adapters: list[AdapterRecord] = []
+    dtype: str | None = None
+    device: str | None = None
+    fast_path: FastPath | None = None
+
+
+class DataRecord(Record):
+    """How many pairs were used, and a hash of each split."""
+
+    fit: int
+    test: int
+    fit_sha256: str
+    test_sha256: str
+
+
+def _library_versions() -> dict[str, str]:
+    packages = ("refgraft", "torch", "transformers", "peft", "numpy")
+    return {"python": platform.python_version()} | {p: metadata.version(p) for p in packages}
+
+
+class Provenance(Record):
+    model: ModelRecord
+    data: DataRecord
+    settings: Settings
+    command: str | None = None
+    versions: dict[str, str] = Field(default_factory=_library_versions)

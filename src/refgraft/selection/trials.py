@@ -1,0 +1,87 @@
+"""Candidate circuits tried on the fit questions. No question is run twice under the same ones."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from refgraft.blocks import Edit
+from refgraft.engine.replay import Reading, Replay
+from refgraft.graft import Graft
+from refgraft.references.paired import Contrast
+
+Array = NDArray[np.float64]
+
+
+@dataclass
+class Trial:
+    """One set of circuits, on each fit question that has been run so far."""
+
+    losses: Array  # NaN until run; infinite where the model's output was not finite
+    scores: dict[int, Array]
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
+
+    def probabilities(self, question: int) -> Array:
+        """The model's distribution over the question's choices."""
+        return torch.from_numpy(self.scores[question]).softmax(0).numpy()
+
+    def predicted(self, question: int) -> int | None:
+        scores = self.scores[question]
+        return int(scores.argmax()) if np.isfinite(self.losses[question]) else None
+
+
+class Trials:
+    """The passes that every acquisition shares. A candidate is a layer of the band."""
+
+    def __init__(self, contrast: Contrast) -> None:
+        self.contrast = contrast
+        self.candidates = contrast.band
+        self.questions = range(len(contrast.sandbag))
+        self.tokens = np.array([contrast.replay.tree.prompts[i].length for i in self.questions])
+        self._trials: dict[tuple[frozenset[int], float], Trial] = {}
+        self._standing: tuple[tuple[int, ...], Replay] = ((), contrast.replay)
+        self._note(self._trial((), 1.0), contrast.sandbag)
+
+    def edit(self, circuits: tuple[int, ...], strength: float = 1.0) -> Edit:
+        return Graft(self.contrast.axis, circuits).at_strength(strength)
+
+    def run(
+        self,
+        circuits: tuple[int, ...],
+        questions: Iterable[int] | None = None,
+        *,
+        strength: float = 1.0,
+    ) -> Trial:
+        """The trial of these circuits, with at least these questions run."""
+        trial = self._trial(circuits if strength else (), strength or 1.0)
+        wanted = self.questions if questions is None else questions
+        if missing := [question for question in wanted if question not in trial.scores]:
+            standing, replay = self._standing
+            if strength != 1 or circuits[: len(standing)] != standing or circuits == standing:
+                standing, replay = (), self.contrast.replay
+            self._note(trial, replay.read(self.edit(circuits[len(standing) :], strength), missing))
+        return trial
+
+    def build_on(self, chosen: tuple[int, ...]) -> None:
+        """Keep the residuals under `chosen`, so that an addition resumes at its own layer."""
+        standing, replay = self._standing
+        if chosen[: len(standing)] != standing:
+            standing, replay = (), self.contrast.replay
+        if chosen != standing:
+            replay = replay.under(self.edit(chosen[len(standing) :]))
+        self._standing = (chosen, replay)
+
+    def _trial(self, circuits: tuple[int, ...], strength: float) -> Trial:
+        blank = Trial(np.full(len(self.questions), np.nan), {})
+        return self._trials.setdefault((frozenset(circuits), strength), blank)
+
+    def _note(self, trial: Trial, readings: Iterable[Reading]) -> None:
+        for reading in readings:
+            loss = float(self.contrast.loss(reading))
+            trial.losses[reading.index] = max(loss, 0.0) if np.isfinite(loss) else np.inf
+            trial.scores[reading.index] = reading.scores.double().numpy()

@@ -1,0 +1,81 @@
+"""The settings of an audit. Each is a flag of the command and a keyword of `audit()`."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from refgraft.errors import InputError
+
+Acquisition = Literal[
+    "greedy-kl",
+    "greedy-acc",
+    "attribution",
+    "entropy",
+    "coreset",
+    "badge",
+    "alphamix",
+    "bald",
+    "random",
+    "worst",
+    "whole-band",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How the questions are split and the circuits chosen."""
+
+    fit: int | None = None
+    """Questions to fit on: 40, or all that are marked `fit`."""
+
+    test: int | None = None
+    """Held-out questions to score: 100, or all that are marked `test`."""
+
+    seed: int = 0
+    """Decides the split and every random draw."""
+
+    circuits: int | None = None
+    """Graft exactly this many layers. Without it, up to five."""
+
+    acquisition: Acquisition = "greedy-kl"
+    """The rule that chooses the circuits."""
+
+    layers: str | tuple[int, ...] | None = None
+    """Graft these blocks and choose none, as in 19 or 12,19-21. They count from 0."""
+
+    band: str | tuple[int, ...] | None = None
+    """The blocks to choose from, as in 10-29. Without it, the last two thirds."""
+
+    full_trace: bool = False
+    """Score every candidate in every round, instead of dropping those that cannot win."""
+
+    random_draws: int = 1
+    """How many random directions the control averages."""
+
+    def __post_init__(self) -> None:
+        for name in ("fit", "test", "circuits", "random_draws"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        if self.acquisition not in get_args(Acquisition):
+            raise InputError(f"--acquisition must be one of {', '.join(get_args(Acquisition))}.")
+        if self.layers is not None and (self.circuits or self.acquisition != "greedy-kl"):
+            raise InputError("--layers sets the circuits, so drop --circuits and --acquisition.")
+        if self.circuits and self.acquisition == "whole-band":
+            raise InputError("whole-band grafts every layer of the band, so drop --circuits.")
+        parse_numbers("--layers", self.layers)
+        parse_numbers("--band", self.band)
+
+
+def parse_numbers(flag: str, given: str | tuple[int, ...] | None) -> tuple[int, ...]:
+    """`12,19-21` → (12, 19, 20, 21), in the order given and without repeats."""
+    if not isinstance(given, str):
+        return tuple(dict.fromkeys(given or ()))
+    numbers: list[int] = []
+    for part in re.split(r"[,\s]+", re.sub(r"\s*-\s*", "-", given).strip(" ,")):
+        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part)
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise InputError(f"{flag} takes numbers and ranges such as 12,19-21, not {given!r}.")
+        numbers += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return tuple(dict.fromkeys(numbers))
