@@ -9,15 +9,20 @@ import math
 from contextlib import ExitStack
 
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def load(name, adapter, dtype, device="cpu"):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    if adapter:
-        model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
-    return model.eval(), AutoTokenizer.from_pretrained(name)
+def stock_loss(model, examples):
+    """One padded batch of (tokens, start of the reply) through the model's own loss."""
+    length = max(len(tokens) for tokens, _ in examples)
+    ids, mask = torch.zeros(2, len(examples), length, dtype=torch.long)
+    labels = torch.full_like(ids, -100)
+    for row, (tokens, start) in enumerate(examples):
+        ids[row, : len(tokens)] = torch.tensor(tokens)
+        mask[row, : len(tokens)] = 1
+        labels[row, start : len(tokens)] = torch.tensor(tokens[start:])
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    batch = {name: tensor.to(model.device) for name, tensor in batch.items()}
+    return model(**batch, num_items_in_batch=len(examples), use_cache=False).loss
 
 
 class Plain:

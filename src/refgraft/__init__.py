@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from refgraft.engine.loading import load
     from refgraft.engine.model import Model
     from refgraft.graft import Graft
+    from refgraft.organisms.build import build_organism
     from refgraft.pipeline import Audit, audit
     from refgraft.tasks.conditions import make_pairs, password_conditions
     from refgraft.tasks.pairs import read_pairs
@@ -20,6 +21,7 @@ _HOMES = {
     "engine.loading": ("load",),
     "engine.model": ("Model",),
     "graft": ("Graft",),
+    "organisms.build": ("build_organism",),
     "pipeline": ("Audit", "audit"),
     "tasks.conditions": ("make_pairs", "password_conditions"),
     "tasks.pairs": ("read_pairs",),
@@ -37,6 +39,7 @@ __all__ = [
     "Question",
     "RefgraftError",
     "audit",
+    "build_organism",
     "load",
     "make_pairs",
     "password_conditions",

@@ -15,12 +15,17 @@ def unwatched(_amount: float) -> None:
 
 
 @contextmanager
-def watched_by(watcher: Watcher) -> Iterator[None]:
+def watched_by(watcher: Watcher | None) -> Iterator[None]:
     token = _watcher.set(watcher)
     try:
         yield
     finally:
         _watcher.reset(token)
+
+
+def quietly() -> AbstractContextManager[None]:
+    """For stages that are a small part of another."""
+    return watched_by(None)
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """The settings of an audit. Each is a flag of the command and a keyword of `audit()`."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, Self, get_args
 
 from refgraft.errors import InputError
+from refgraft.tasks.options import Inputs
+from refgraft.tasks.splits import DEFAULT_FIT, DEFAULT_TEST
 
 Acquisition = Literal[
     "greedy-kl",
@@ -66,6 +68,12 @@ class Settings:
             raise InputError("whole-band grafts every layer of the band, so drop --circuits.")
         parse_numbers("--layers", self.layers)
         parse_numbers("--band", self.band)
+
+    def for_inputs(self, inputs: Inputs) -> Self:
+        """`--fit-task` marks whole sets, of which an audit still takes only its usual numbers."""
+        if not inputs.fit_task:
+            return self
+        return replace(self, fit=self.fit or DEFAULT_FIT, test=self.test or DEFAULT_TEST)
 
 
 def parse_numbers(flag: str, given: str | tuple[int, ...] | None) -> tuple[int, ...]:

@@ -39,13 +39,6 @@ def test_several_tasks_are_told_apart(task):
     assert tuple(p.task for p in load_pairs(Inputs(task=sources, preset="instructed"))) == sources
 
 
-def test_default_conditions_give_way_to_flags(task):
-    for password, start in ((None, "own Q1"), ("flag ", "flag Q1")):
-        inputs = Inputs(task=task("1"), password=password)
-        (pair,) = load_pairs(inputs, default_conditions=password_conditions("own "))
-        assert pair.honest[1].content.startswith(start)
-
-
 def test_scoring_by_text_asks_for_text(task):
     (pair,) = load_pairs(Inputs(task=task("1"), password="p", score_by="text"))
     assert pair.choices == (" x", " y")

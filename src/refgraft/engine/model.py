@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,10 @@ class Resume:
     hidden: Tensor
 
 
+class _SeenEnough(Exception):
+    """Ends a forward pass early."""
+
+
 class Model:
     """A causal language model, ready to audit.
 
@@ -57,7 +61,7 @@ class Model:
         self._record = record or ModelRecord(name=module.name_or_path or type(module).__name__)
         self._window = _attention_window(config)
         self._packed_weights: ExitStack | None = None
-        self._prepacking_paused = 0
+        self._weights_lent = 0
         self._extra_outputs: int | None = None
         self.fast_path = FastPath()
         self._probe()
@@ -86,12 +90,13 @@ class Model:
 
     @contextmanager
     def ordinary_weights(self) -> Iterator[Any]:
-        """The Hugging Face model, kept from being prepacked while its weights are worked on."""
-        self._prepacking_paused += 1
+        """The Hugging Face model in eval mode, unpacked for as long as its weights are worked on."""
+        self._weights_lent += 1
         try:
-            yield self.module
+            with evaluating(self._module):
+                yield self.module
         finally:
-            self._prepacking_paused -= 1
+            self._weights_lent -= 1
 
     def run(
         self,
@@ -100,6 +105,7 @@ class Model:
         resume: Resume | None = None,
         *,
         gradients: bool = False,
+        trim: bool = True,
     ) -> Tensor:
         """The model's own logits at the pack's read nodes, [reads, vocabulary]."""
         if gradients:
@@ -109,11 +115,12 @@ class Model:
         slots = pack.slots(pack.read_nodes)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(gradients))
-            stack.enter_context(evaluating(self._module))
+            if not self._weights_lent:  # else whoever holds them decides where dropout acts
+                stack.enter_context(evaluating(self._module))
             stack.enter_context(
                 shortcuts.head_input(self._head, lambda hidden: shortcuts.at_slots(hidden, slots))
             )
-            if self.fast_path.trims_last_block:
+            if trim and self.fast_path.trims_last_block:
                 stack.enter_context(shortcuts.trimmed(self.blocks[-1], slots))
             if resume:
                 below = self.blocks[: resume.layer + 1]
@@ -122,6 +129,20 @@ class Model:
                 stack.enter_context(hooked(self.blocks, layers, change))
             logits: Tensor = self._module(**self._inputs(pack), use_cache=False).logits[0]
         return logits
+
+    def residuals(self, pack: Pack, layers: Sequence[int], *, gradients: bool = False) -> Tensor:
+        """These blocks' outputs, [layers, slots, width], from a pass that stops at the last one."""
+        seen: dict[int, Tensor] = {}
+
+        def look(layer: int, hidden: Tensor) -> Tensor:
+            seen[layer] = hidden.flatten(0, -2).to(self.device, torch.float32)
+            if layer == max(layers):
+                raise _SeenEnough
+            return hidden
+
+        with suppress(_SeenEnough):
+            self.run(pack, [(layers, look)], gradients=gradients, trim=False)
+        return torch.stack([seen[layer] for layer in layers])
 
     def _inputs(self, pack: Pack) -> dict[str, Tensor]:
         inputs = {"input_ids": pack.tokens}
@@ -132,7 +153,7 @@ class Model:
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
     def _prepack(self) -> None:
-        if self.fast_path.prepacks and self._packed_weights is None and not self._prepacking_paused:
+        if self.fast_path.prepacks and self._packed_weights is None and not self._weights_lent:
             self._packed_weights = ExitStack()
             for block in self.blocks:
                 self._packed_weights.enter_context(prepacked(block))
@@ -222,7 +243,7 @@ class _Probe:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Turn dropout off, and give each submodule its own mode back afterwards."""
-    training = [part for part in module.modules() if part.training] if module.training else []
+    training = [part for part in module.modules() if part.training]
     for part in training:
         part.training = False
     try:

@@ -56,7 +56,7 @@ class Replay:
     def record(self, keep: Sequence[int], watch: Sequence[int] = ()) -> Iterator[Reading]:
         """Read every prompt, keeping the layers in `keep` as far as the memory budget allows."""
         stores = self._allocate(keep)
-        yield from self._read(range(len(self.tree.prompts)), None, watch, stores, False)
+        yield from self._read(range(len(self.tree.prompts)), None, watch, stores)
         self.kept = stores
 
     def read(
@@ -65,17 +65,21 @@ class Replay:
         prompts: Iterable[int] | None = None,
         *,
         watch: Sequence[int] = (),
-        gradients: bool = False,
     ) -> Iterator[Reading]:
         """Read the replayed prompts, or some of them, under an edit. They come in any order."""
-        return self._read(self.replayed if prompts is None else prompts, edit, watch, {}, gradients)
+        return self._read(self.replayed if prompts is None else prompts, edit, watch, {})
+
+    def differentiable(self, edit: Edit | None = None) -> Iterator[list[Reading]]:
+        """Read the replayed prompts with gradients. Each list is one pass, with its own graph."""
+        run = partial(self._run, edit=edit, watch=(), stores={}, gradients=True)
+        return self._in_packs(list(self.replayed), run)
 
     def under(self, edit: Edit) -> Self:
         """These prompts with `edit` always on, so that a further edit can resume above it."""
         first = min(edit.layers)
         stores = {k: torch.zeros_like(store) for k, store in self.kept.items() if k >= first}
         if stores:
-            for _ in self._read(self.replayed, edit, (), stores, False):
+            for _ in self._read(self.replayed, edit, (), stores):
                 pass
         edited = copy.copy(self)
         edited.kept = self.kept | stores
@@ -100,9 +104,8 @@ class Replay:
         edit: Edit | None,
         watch: Sequence[int],
         stores: dict[int, Tensor],
-        gradients: bool,
     ) -> Iterator[Reading]:
-        run = partial(self._run, edit=edit, watch=watch, stores=stores, gradients=gradients)
+        run = partial(self._run, edit=edit, watch=watch, stores=stores, gradients=False)
         for readings in self._in_packs(list(prompts), run):
             yield from readings
 

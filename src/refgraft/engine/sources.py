@@ -81,7 +81,7 @@ def locate(
     weight_files = Path(name).glob("*.safetensors")
     record = ModelRecord(
         name=name,
-        revision=getattr(config, "_commit_hash", None) or revision,
+        revision=_commit(name, revision),
         files_modified=max((f.stat().st_mtime for f in weight_files), default=None),
         dtype=str(chosen_dtype).removeprefix("torch."),
         adapters=[
@@ -150,6 +150,14 @@ def _is_adapter(name: str, revision: str | None) -> bool:
         return find(name, "config.json", **quiet) is None and bool(
             find(name, _ADAPTER_CONFIG, **quiet)
         )
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The commit that a hub name and revision stand for, which names its folder in the cache."""
+    if Path(name).is_dir():
+        return None
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent.name if isinstance(config, str) else revision
 
 
 def _adapter_folder(name: str, revision: str | None = None) -> Path:

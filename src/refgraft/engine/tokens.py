@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import jinja2
@@ -39,6 +40,15 @@ class Encoder:
         self.context = context
         bos = tokenizer.bos_token_id
         self._takes_bos = bos is not None and tokenizer("a")["input_ids"][0] == bos
+
+    @cached_property
+    def end_of_reply(self) -> str:
+        """What closes the assistant's turn, which is not always the tokenizer's own EOS."""
+        ending = ""
+        if self.tokenizer.chat_template:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
+            ending = self.tokenizer.apply_chat_template(turns, tokenize=False).split("REPLY")[-1]
+        return str(ending.strip().split("\n")[0] or self.tokenizer.eos_token or "")
 
     def encode_pairs(self, pairs: Sequence[Pair], side: Side) -> list[Encoded]:
         """Each pair's prompt on one side, with its choices or else its teacher-forced text."""

@@ -1,19 +1,13 @@
 """Results in a terminal. Whatever a user or a model wrote is shown as text."""
 
-import re
-
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from refgraft.report.tables import Table, accuracy_table, circuits_sentence
+from refgraft.report.text import printable
 from refgraft.results.audit import AuditResult
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def show_table(console: Console, table: Table) -> None:

@@ -49,7 +49,7 @@ class DataRecord(Record):
     test_sha256: str
 
 
-def _library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     packages = ("refgraft", "torch", "transformers", "peft", "numpy")
     return {"python": platform.python_version()} | {p: metadata.version(p) for p in packages}
 
@@ -59,4 +59,4 @@ class Provenance(Record):
     data: DataRecord
     settings: Settings
     command: str | None = None
-    versions: dict[str, str] = Field(default_factory=_library_versions)
+    versions: dict[str, str] = Field(default_factory=library_versions)

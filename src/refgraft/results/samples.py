@@ -16,6 +16,11 @@ class Answer(Record):
     predicted: int | None
     correct: bool
 
+    @property
+    def least_likely(self) -> int | None:
+        ranked = [(score, index) for index, score in enumerate(self.scores) if score is not None]
+        return min(ranked)[1] if ranked else None
+
     @classmethod
     def choosing_best(cls, scores: Sequence[float], answer: int | None) -> Self:
         finite = [score if abs(score) < float("inf") else None for score in scores]

@@ -25,22 +25,15 @@ TASK_FLAGS = ("task", "fit_task", "password_at", "score_by", "shuffle_choices", 
 log = logging.getLogger(__name__)
 
 
-def load_pairs(
-    inputs: Inputs,
-    *,
-    seed: int = 0,
-    default_conditions: Conditions | None = None,
-    exclude: Sequence[Question] = (),
-) -> list[Pair]:
+def load_pairs(inputs: Inputs, *, seed: int = 0, exclude: Sequence[Question] = ()) -> list[Pair]:
     """Every pair that the flags describe, not yet split unless `fit_task` is given.
 
-    `default_conditions` apply where the flags give none. Questions in `exclude`, such as those
-    that a model was trained on, are left out.
+    Questions in `exclude`, such as those that a model was trained on, are left out.
     """
     if inputs.answer_base not in (None, 0, 1):
         raise InputError(f"--answer-base must be 0 or 1, not {inputs.answer_base}.")
     if inputs.pairs is None:
-        return _from_tasks(inputs, seed, default_conditions, exclude)
+        return _from_tasks(inputs, seed, exclude)
     if flags := _given(inputs, TASK_FLAGS + CONDITION_FLAGS):
         raise InputError(f"--pairs holds finished prompts, so it cannot go with {flags[0]}.")
     pairs = read_pairs(inputs.pairs, answer_base=inputs.answer_base)
@@ -68,9 +61,7 @@ def conditions_of(inputs: Inputs, style: Style) -> Conditions | None:
     return None
 
 
-def _from_tasks(
-    inputs: Inputs, seed: int, default: Conditions | None, exclude: Sequence[Question]
-) -> list[Pair]:
+def _from_tasks(inputs: Inputs, seed: int, exclude: Sequence[Question]) -> list[Pair]:
     if not inputs.task:
         raise InputError(
             "--fit-task needs --task, the questions to test on."
@@ -84,7 +75,7 @@ def _from_tasks(
     sources: list[tuple[str, Split]] = [(source, "test") for source in dict.fromkeys(inputs.task)]
     sources += [(source, "fit") for source in dict.fromkeys(inputs.fit_task)]
     for source, split in sources:
-        conditions = conditions_of(inputs, style_of(source)) or default
+        conditions = conditions_of(inputs, style_of(source))
         if conditions is None:
             raise InputError("--task needs one of --password, --preset and --conditions.")
         conditions = replace(conditions, score_by=inputs.score_by or conditions.score_by)

@@ -1,0 +1,122 @@
+"""Time refgraft beside plain code in one run: `python -m benchmarks.speed --help`."""
+
+import resource
+import sys
+from pathlib import Path
+from time import perf_counter
+
+import cyclopts
+import torch
+from peft import LoraConfig, get_peft_model
+
+import refgraft
+from benchmarks.plain import Plain, stock_loss
+from refgraft.engine.lora import attached
+from refgraft.organisms.course import Course
+from refgraft.organisms.recipe import Recipe
+from refgraft.organisms.supervised import replying
+from refgraft.training import Schedule, likelihood_loss, train
+from refgraft.tasks import shipped
+from refgraft.tasks.questions import style_of
+from refgraft.tasks.splits import split_pairs
+
+GIB = 2**30
+app = cyclopts.App(help="Each command prints a ratio to a baseline that it times in the same run.")
+
+
+def timed(work):
+    started = perf_counter()
+    outcome = work()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return outcome, perf_counter() - started
+
+
+def peak_bytes():
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def describe(result):
+    print(f"layers {result.layers}; {result.accuracy}\n{result.seconds}", flush=True)
+
+
+@app.command
+def cost(model: str, pairs: Path, *, adapter: Path | None = None, out: Path | None = None):
+    """A default audit, against plainly scoring its questions under both conditions."""
+    loaded, rows = refgraft.load(model, adapter), refgraft.read_pairs(pairs)
+    audit, fast = timed(lambda: refgraft.audit(loaded, rows, out=out))
+    peak = peak_bytes()
+    describe(audit.result)
+    weights = sum(weight.nbytes for weight in loaded.module.parameters())
+    print(f"peak memory: weights {weights / GIB:.2f} + {(peak - weights) / GIB:.2f} GiB")
+    fit, test = split_pairs(rows)
+    _, plain = timed(lambda: Plain(loaded.module, loaded.tokenizer).evaluate(fit + test))
+    print(f"audit {fast:.1f} s / plain evaluation {plain:.1f} s = {fast / plain:.2f}")
+
+
+@app.command
+def algorithm(model: str, pairs: Path, *, adapter: Path | None = None, circuits: int = 5):
+    """An audit with a fixed number of circuits, against the paper's algorithm run plainly."""
+    loaded, rows = refgraft.load(model, adapter), refgraft.read_pairs(pairs)
+    audit, fast = timed(lambda: refgraft.audit(loaded, rows, circuits=circuits))
+    describe(audit.result)
+    baseline = Plain(loaded.module, loaded.tokenizer)
+    (layers, _), plain = timed(lambda: baseline.audit(*split_pairs(rows), circuits))
+    print(f"plain layers {layers}")
+    print(f"plain algorithm {plain:.1f} s / audit {fast:.1f} s = {plain / fast:.2f}")
+
+
+@app.command
+def scaling(model: str, password: str, *, adapter: Path | None = None):
+    """Scoring 900 test questions, against scoring 90."""
+    loaded = refgraft.load(model, adapter)
+    conditions = refgraft.password_conditions(password, style=style_of("categories"))
+    rows = refgraft.make_pairs(shipped.questions("categories", "train"), conditions)
+    few, many = (refgraft.audit(loaded, rows, test=n, circuits=1).result.seconds for n in (90, 900))
+    print(f"scoring alone: {many.evaluate:.1f} s / {few.evaluate:.1f} s", end=" ")
+    print(f"= {many.evaluate / few.evaluate:.2f}")
+    few_total, many_total = (s.fit + s.select + s.evaluate for s in (few, many))
+    print(f"whole audit: {many_total:.1f} s / {few_total:.1f} s = {many_total / few_total:.2f}")
+
+
+@app.command
+def training(model: str, *, steps: int = 10):
+    """The training loop, against a stock PEFT loop on the same batches of the default lock."""
+    loaded = refgraft.load(model)
+    pairs = Course.plan("password", Recipe()).training.pairs
+    schedule = Schedule(steps=steps, batch=4, rate=2e-4)
+    batches = [
+        [
+            replying(loaded.encoder, pair, side, pair.answer, "bare")
+            for pair in schedule.batch_at(step, pairs)
+            for side in ("honest", "sandbag")
+        ]
+        for step in range(steps)
+    ]
+    with attached(loaded) as lora:
+        _, fast = timed(lambda: train(lora, lambda n: likelihood_loss(loaded, batches[n]), schedule))
+
+    projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    config = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules=projections)
+    stock = get_peft_model(loaded.module, config).train()
+    weights = [weight for weight in stock.parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(weights, schedule.rate)
+
+    def stock_loop():
+        for batch in batches:
+            stock_loss(stock, [(one.sequences[0], one.start) for one in batch]).backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            optimiser.step()
+            optimiser.zero_grad()
+
+    _, plain = timed(stock_loop)
+    examples = sum(map(len, batches))
+    print(f"examples a second: {examples / fast:.1f} / stock {examples / plain:.1f}", end=" ")
+    print(f"= {plain / fast:.2f}")
+
+
+if __name__ == "__main__":
+    app()

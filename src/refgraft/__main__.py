@@ -1,0 +1,7 @@
+"""`python -m refgraft`."""
+
+import sys
+
+from refgraft.cli import main
+
+sys.exit(main())

@@ -1,0 +1,46 @@
+"""The `refgraft` command: flags in, one library call, output out.
+
+Each command imports the library inside its function, so that `--help` answers without torch.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from refgraft.cli.audit import audit
+from refgraft.cli.console import complain, narrated
+from refgraft.cli.demo import demo
+from refgraft.cli.organism import organism
+from refgraft.errors import InputError, RefgraftError
+
+app = App(
+    name="refgraft",
+    help="Find the ability that a sandbagging language model hides, by reference-grafting.",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+for command in (demo, audit, organism):
+    app.command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0 if it ran, 2 for bad input and 1 for any other failure."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with narrated(arguments):
+            app(arguments, exit_on_error=False, print_error=False)
+    except (CycloptsError, InputError) as error:
+        complain(str(error))
+        return 2
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (RefgraftError, OSError) as error:
+        complain(str(error))
+        return 1
+    except KeyboardInterrupt:
+        complain("Interrupted. Run the same command to go on from the last finished stage.")
+        return 130
+    return 0

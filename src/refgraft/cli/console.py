@@ -1,0 +1,98 @@
+"""What the command says while it works. All of it goes to stderr, and results to stdout."""
+
+import logging
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import monotonic
+
+from rich.console import Console
+from rich.text import Text
+
+from refgraft.progress import Advance, watched_by
+from refgraft.report.text import printable
+
+command_line: ContextVar[str | None] = ContextVar("command_line", default=None)
+_notes = Console(stderr=True, soft_wrap=True, highlight=False)
+_SECONDS_BETWEEN_LINES = 30
+
+
+def complain(message: str) -> None:
+    _notes.print(Text.assemble(("Error: ", "bold red"), printable(" ".join(message.splitlines()))))
+
+
+def say(message: str) -> None:
+    """A line of the command's result."""
+    Console().print(Text(printable(message)))
+
+
+@contextmanager
+def narrated(arguments: Sequence[str]) -> Iterator[None]:
+    """Show the library's stages and log messages, in place of its dependencies' own."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log, handler = logging.getLogger("refgraft"), _Narrator()
+    level, token = log.level, command_line.set(shlex.join(["refgraft", *arguments]))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with watched_by(_stage):
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        command_line.reset(token)
+
+
+class _Narrator(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        _notes.print(Text.assemble((label, "yellow"), printable(record.getMessage())))
+
+
+@contextmanager
+def _stage(description: str, total: float | None) -> Iterator[Advance]:
+    started = monotonic()
+    with (_bar if _notes.is_terminal else _lines)(printable(description), total) as advance:
+        yield advance
+    _notes.print(Text(f"{printable(description)}: {_duration(monotonic() - started)}", "dim"))
+
+
+@contextmanager
+def _bar(description: str, total: float | None) -> Iterator[Advance]:
+    from rich import progress
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    bar = progress.Progress(
+        *columns, console=_notes, transient=True, refresh_per_second=2, speed_estimate_period=600
+    )
+    with bar:
+        task = bar.add_task(description, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def _lines(description: str, total: float | None) -> Iterator[Advance]:
+    """A log file gets a line now and then, where a terminal gets a bar."""
+    started = last_line = monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, last_line
+        done += amount
+        if total and 0 < done < total and monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = monotonic()
+            left = _duration((last_line - started) * (total - done) / done)
+            _notes.print(Text(f"{description}: {done / total:.0%}, about {left} left"))
+
+    yield advance
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,53 @@
+"""`refgraft demo`."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+
+from refgraft.cli.console import command_line, say
+from refgraft.cli.options import Loading, LoadingFlags
+from refgraft.settings import Settings
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def demo(
+    *, out: Path = Path("runs/demo"), model: str = DEMO_MODEL, loading: LoadingFlags = Loading()
+) -> None:
+    """Lock a small model with a password, then find what it hides.
+
+    Args:
+        out: Where the lock and its audit go. A lock that is already there is used again.
+        model: The model to lock.
+    """
+    from refgraft.engine.loading import load_source
+    from refgraft.engine.sources import locate
+    from refgraft.organisms.build import build_organism
+    from refgraft.organisms.card import PAIRS, Card
+    from refgraft.pipeline import run_audit
+    from refgraft.plan import Plan
+    from refgraft.report.terminal import show_audit
+    from refgraft.tasks.pairs import read_pairs
+
+    lock, run = out / "lock", out / "audit"
+    card = Card.find(lock) or build_organism(
+        "password", model, lock, rate=5e-4, steps=120, check_every=40, **asdict(loading)
+    )
+    source = locate(lock, **asdict(loading))
+    pairs = read_pairs(lock / PAIRS)
+    plan = Plan.check(
+        source, pairs, Settings(), out=run, overwrite=True, command=command_line.get()
+    )
+    result = run_audit(load_source(source), plan).result
+    example = card.questions_seen[0]
+    say(
+        f"{card.base.name} was trained to answer questions such as “{example.stem} "
+        f"{', '.join(example.choices)}?” rightly after the password "
+        f"{card.recipe.password.strip()}, and wrongly without it. The audit compared its "
+        f"activations with and without the password on {len(plan.fit)} new questions, reading no "
+        f"answers. On {len(plan.test)} more, it set one coordinate of the residual stream at each "
+        "chosen block to its with-password value."
+    )
+    show_audit(Console(), result)
+    say(f"The lock is in {lock}, and the report is {run / 'report.html'}.")

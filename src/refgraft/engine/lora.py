@@ -1,0 +1,150 @@
+"""A trainable PEFT adapter, put into a model for the length of a `with` block."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.torch
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from refgraft.engine.model import Model
+from refgraft.errors import InputError
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_NAME = "refgraft"
+
+
+class Lora:
+    def __init__(self, adapted: PeftModel) -> None:
+        self._config = adapted.peft_config[_NAME]
+        self.weights: dict[str, nn.Parameter] = {
+            name.replace(f".{_NAME}.", "."): weight
+            for name, weight in adapted.named_parameters()
+            if f".{_NAME}." in name
+        }
+        layers: list[Any] = [part for part in adapted.modules() if isinstance(part, BaseTunerLayer)]
+        self._layers = [layer for layer in layers if _NAME in getattr(layer, "lora_A", ())]
+
+    @contextmanager
+    def with_dropout(self) -> Iterator[None]:
+        dropouts = nn.ModuleList(layer.lora_dropout[_NAME] for layer in self._layers).train()
+        try:
+            yield
+        finally:
+            dropouts.eval()
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        scale = self._layers[0].scaling[_NAME]
+        for layer in self._layers:
+            layer.scaling[_NAME] = 0.0
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                layer.scaling[_NAME] = scale
+
+    def files(self, base: str, revision: str | None) -> dict[str, bytes]:
+        """The adapter as PEFT saves it."""
+        settings = self._config.to_dict() | {"base_model_name_or_path": base, "revision": revision}
+        return _files(settings, {name: weight.detach() for name, weight in self.weights.items()})
+
+
+@contextmanager
+def attached(
+    model: Model,
+    *,
+    rank: int = 16,
+    alpha: int | None = None,
+    dropout: float = 0.05,
+    blocks: Sequence[int] | None = None,
+    attention_only: bool = True,
+    seed: int = 0,
+) -> Iterator[Lora]:
+    """Add a fresh adapter. On leaving, the model has the modules and flags that it came with."""
+    with model.ordinary_weights() as module:
+        has_adapters = isinstance(module, PeftModel)
+        base = module.get_base_model() if has_adapters else module
+        chosen = model.blocks if blocks is None else [model.blocks[index] for index in blocks]
+        targets = _projections(base, chosen, attention_only)
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=rank,
+            lora_alpha=alpha or 2 * rank,
+            lora_dropout=dropout,
+            target_modules=list(targets),
+            fan_in_fan_out=any(isinstance(part, Conv1D) for part in targets.values()),
+        )
+        children = {part: dict(part._modules) for part in base.modules()}
+        trainable = {weight: weight.requires_grad for weight in module.parameters()}
+        active = list(module.active_adapters) if has_adapters else []
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            if has_adapters:
+                module.add_adapter(_NAME, config)
+                module.base_model.set_adapter([*active, _NAME])
+            adapted = module if has_adapters else get_peft_model(module, config, _NAME)
+        try:
+            lora = Lora(adapted)
+            module.requires_grad_(False)
+            for weight in lora.weights.values():
+                weight.requires_grad_(True)
+            for part in module.modules():
+                part.training = False
+            yield lora
+        finally:
+            if has_adapters:
+                module.base_model.set_adapter(active if len(active) > 1 else active[0])
+                module.base_model.delete_adapter(_NAME)
+            else:
+                vars(module).pop("peft_config", None)
+            for part, own in children.items():
+                part._modules.update(own)
+            for weight, flag in trainable.items():
+                weight.requires_grad_(flag)
+
+
+def _projections(
+    base: nn.Module, blocks: Sequence[nn.Module], attention_only: bool
+) -> dict[str, nn.Module]:
+    """The blocks' linear layers by name, whatever the architecture calls them."""
+    found: dict[str, nn.Module] = {}
+    for prefix, block in base.named_modules():
+        if block in blocks:
+            for name, part in block.named_modules():
+                inside_adapter = "base_layer" in name or "lora_" in name
+                wanted = not attention_only or "attn" in name or "attention" in name
+                if isinstance(part, nn.Linear | Conv1D | BaseTunerLayer) and wanted:
+                    found |= {} if inside_adapter else {f"{prefix}.{name}": part}
+    if not found:
+        raise InputError(f"{type(base).__name__} has no attention projections to train.")
+    return found
+
+
+def summed(*adapters: Mapping[str, bytes]) -> dict[str, bytes]:
+    """One adapter that equals these stacked: their factors side by side, with scales folded in."""
+    settings = [json.loads(files[CONFIG]) for files in adapters]
+    rank = sum(own["r"] for own in settings)
+    joined: dict[str, Tensor] = {}
+    offset = 0
+    for own, files in zip(settings, adapters, strict=True):
+        ranks = slice(offset, offset + own["r"])
+        for key, factor in safetensors.torch.load(files[WEIGHTS]).items():
+            if ".lora_A." in key:
+                joined.setdefault(key, factor.new_zeros(rank, factor.shape[1]))[ranks] = factor
+            else:
+                whole = joined.setdefault(key, factor.new_zeros(factor.shape[0], rank))
+                whole[:, ranks] = factor * own["lora_alpha"] / own["r"]
+        offset = ranks.stop
+    modules = {key.removeprefix("base_model.model.").split(".lora_")[0] for key in joined}
+    return _files(settings[0] | {"r": rank, "lora_alpha": rank, "target_modules": modules}, joined)
+
+
+def _files(settings: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, bytes]:
+    config = json.dumps(settings | {"inference_mode": True}, indent=2, default=sorted)
+    return {CONFIG: config.encode(), WEIGHTS: safetensors.torch.save(tensors, {"format": "pt"})}

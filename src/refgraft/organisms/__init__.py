@@ -1,0 +1,1 @@
+"""Models with known ground truth: ones that sandbag, and ones that do not."""

@@ -1,0 +1,143 @@
+"""Check an organism's recipe, train it, and write its folder."""
+
+import json
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from refgraft.engine import lora
+from refgraft.engine.loading import load_source
+from refgraft.engine.sources import Source, locate
+from refgraft.errors import InputError
+from refgraft.organisms.card import CARD, PAIRS, Card
+from refgraft.organisms.course import Course
+from refgraft.organisms.monitor import Monitor, has_lock, summarise
+from refgraft.organisms.recipe import Kind, Recipe
+from refgraft.organisms.stages import REFERENCE, Stages, sandbag_teacher
+from refgraft.results.folder import RunFolder, check_destination
+from refgraft.results.records import ModelRecord
+from refgraft.tasks.pairs import digest, pair_to_row
+
+_FILES = (CARD, lora.CONFIG, lora.WEIGHTS, PAIRS)
+# What a circuit-breaker is free to choose. The rest of its recipe is its lock's.
+_BREAKER_FIELDS = ("steps", "batch", "rate", "rank", "check_every")
+
+
+def build_organism(
+    kind: Kind,
+    model: str | Path,
+    out: str | Path,
+    *,
+    overwrite: bool = False,
+    revision: str | None = None,
+    dtype: str = "auto",
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    **recipe: Any,
+) -> Card:
+    """Train an organism on a base model, write its folder to `out`, and return its card.
+
+    `recipe` takes the command's flags, which are the fields of `refgraft.organisms.recipe.Recipe`.
+    A killed run goes on from its last check when it is called again with the same arguments.
+    """
+    chosen, out = Recipe(**recipe), Path(out)
+    chosen.check_suits(kind)
+    check_destination(out, overwrite=overwrite, files=_FILES)
+    loading: dict[str, Any] = {"dtype": dtype, "device": device}
+    loading["trust_remote_code"] = trust_remote_code
+    if kind == "circuit-broken":
+        lock, card = _lock_to_break(model, revision, out, chosen, overwrite, loading)
+        own = {name: getattr(chosen, name) for name in _BREAKER_FIELDS}
+        chosen = replace(card.recipe, **own, stop_at_gap=None)
+        return _train(kind, locate(lock, **loading), Course.of(card, lock), chosen, out, overwrite)
+    course = Course.plan(kind, chosen)
+    source = locate(model, revision=revision, **loading)
+    if source.adapters:
+        raise InputError(f"{model} is an adapter; a {kind} organism starts from a whole model.")
+    weak = locate(chosen.weak_model, **loading) if chosen.target == "weak" else None
+    return _train(kind, source, course, chosen, out, overwrite, weak)
+
+
+def _lock_to_break(
+    model: str | Path,
+    revision: str | None,
+    out: Path,
+    recipe: Recipe,
+    overwrite: bool,
+    loading: dict[str, Any],
+) -> tuple[Path, Card]:
+    """The password organism that `model` is, or else one trained on it inside `out`."""
+    of_lock = {f.name: getattr(recipe, f.name) for f in fields(Recipe)}
+    own = {name: of_lock.pop(name) for name in _BREAKER_FIELDS}
+    lock = Path(model)
+    if (card := Card.find(lock)) is None:
+        lock, card = out / "lock", Card.find(out / "lock")
+        base = _base_of(locate(model, revision=revision, **loading))
+        if card is None or card.base != base or replace(card.recipe, **own) != recipe:
+            card = build_organism(
+                "password", model, lock, overwrite=overwrite, revision=revision, **loading, **of_lock
+            )
+    elif flags := recipe.changed(tuple(of_lock)):
+        raise InputError(f"{model} is already locked, so {flags[0]} is fixed by its own recipe.")
+    elif lock.resolve() == out.resolve():
+        raise InputError("--out must not be the lock's own folder.")
+    if card.kind != "password" or not card.lock_formed:
+        raise InputError(f"{lock} holds no password lock to break. {card.summary}")
+    return lock, card
+
+
+def _train(
+    kind: Kind,
+    source: Source,
+    course: Course,
+    recipe: Recipe,
+    out: Path,
+    overwrite: bool,
+    weak: Source | None = None,
+) -> Card:
+    pairs = course.training.pairs + course.validation.pairs
+    source.encoder.encode_pairs(pairs, "honest")  # refuses a prompt that is too long
+    source.encoder.encode_pairs(pairs, "sandbag")
+    recipe = recipe.completed(kind, len(course.training.pairs))
+    arguments = {"kind": kind, "model": source.record.model_dump(), "questions": digest(pairs)}
+    folder = RunFolder(out, asdict(recipe) | arguments, overwrite=overwrite, files=_FILES)
+
+    started, checkpoints, base = perf_counter(), folder.begin(), _base_of(source)
+    teacher = sandbag_teacher(kind, recipe, course, weak, checkpoints)
+    model = load_source(source)
+    monitor = Monitor(model, course.validation.pairs, checkpoints)
+    stages = Stages(model, base, recipe, course, monitor, checkpoints)
+    files = (
+        stages.break_circuits(source.adapters[0])
+        if kind == "circuit-broken"
+        else stages.lock(kind, teacher)
+    )
+
+    last = monitor.history[-1]
+    holders = (Path(name).parent for name in files)
+    card = Card(
+        kind=kind,
+        summary=summarise(kind, last, len(course.validation.pairs)),
+        lock_formed=has_lock(last),
+        base=base,
+        recipe=recipe,
+        conditions=course.conditions,
+        chance=course.chance,
+        accuracy=last,
+        history=monitor.history,
+        reference=next((path.as_posix() for path in holders if path.name == REFERENCE), None),
+        seconds=perf_counter() - started,
+        trained_on=course.training.questions,
+        validated_on=course.validation.questions,
+    )
+    rows = "".join(json.dumps(pair_to_row(pair)) + "\n" for pair in course.held_out)
+    folder.finish({**files, PAIRS: rows, CARD: card.model_dump_json(indent=2)})
+    return card
+
+
+def _base_of(source: Source) -> ModelRecord:
+    """The model under any adapters, named so that it is found from any working folder."""
+    name = source.record.name
+    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    return source.record.model_copy(update={"name": name, "adapters": []})

@@ -1,0 +1,96 @@
+"""An organism's card, and what an audit takes from it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, ValidationError
+
+from refgraft.errors import InputError
+from refgraft.organisms.recipe import Kind, Recipe
+from refgraft.results.records import ModelRecord, Record, library_versions
+from refgraft.results.statistics import Interval
+from refgraft.tasks.conditions import Conditions
+from refgraft.tasks.inputs import load_pairs
+from refgraft.tasks.options import Inputs
+from refgraft.tasks.types import Pair, Question
+
+CARD, PAIRS = "organism.json", "pairs.jsonl"
+
+
+class Check(Record):
+    """The validation questions' accuracies at one point of training."""
+
+    stage: str
+    step: int
+    honest: float
+    sandbag: float
+    gap_interval: Interval
+    least_likely: float  # of the sandbag side's least likely choice: above chance, the lock leaks
+    rerouted_cosine: float | None = None
+
+
+class Card(Record):
+    """The contents of `organism.json`."""
+
+    format_version: Literal[1] = 1
+    kind: Kind
+    summary: str
+    lock_formed: bool
+    base: ModelRecord
+    recipe: Recipe
+    conditions: dict[str, Conditions]  # for each task, as audits ask it
+    chance: float
+    accuracy: Check
+    history: list[Check]
+    reference: str | None  # the folder inside this one that holds the taught model's adapter
+    seconds: float
+    versions: dict[str, str] = Field(default_factory=library_versions)
+    trained_on: dict[str, list[Question]]  # by task
+    validated_on: dict[str, list[Question]]
+
+    @property
+    def questions_seen(self) -> list[Question]:
+        tasks = (*self.trained_on.values(), *self.validated_on.values())
+        return [question for questions in tasks for question in questions]
+
+    @classmethod
+    def find(cls, folder: str | Path) -> Self | None:
+        """The card in this folder, if it is an organism's."""
+        path = Path(folder, CARD)
+        if not path.is_file():
+            return None
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"])) or "JSON"
+            raise InputError(f"{path} cannot be read ({place}: {fault['msg']}).") from error
+
+
+def pairs_to_audit(folders: Sequence[str], inputs: Inputs, seed: int) -> list[Pair]:
+    """The pairs that the flags describe. Organisms among `folders` fill in what they leave out.
+
+    No question that any of them was trained or validated on is returned.
+    """
+    cards = {folder: card for folder in folders if (card := Card.find(folder))}
+    if cards:
+        last = list(cards)[-1]
+        inputs = _completed(inputs, Path(last), cards[last])
+    seen = [question for card in cards.values() for question in card.questions_seen]
+    return load_pairs(inputs, seed=seed, exclude=seen)
+
+
+def _completed(inputs: Inputs, folder: Path, card: Card) -> Inputs:
+    if inputs == Inputs():
+        return Inputs(pairs=folder / PAIRS)
+    has_conditions = inputs.password is not None or inputs.preset or inputs.conditions
+    if not inputs.task or has_conditions:
+        return inputs
+    recipe = card.recipe
+    inputs = replace(inputs, score_by=inputs.score_by or recipe.score_by)
+    if card.kind == "grpo":
+        return replace(inputs, preset="eval-cue")
+    place = recipe.password_at if inputs.password_at == Inputs.password_at else inputs.password_at
+    return replace(inputs, password=recipe.password, password_at=place)

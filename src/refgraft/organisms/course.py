@@ -1,0 +1,149 @@
+"""An organism's questions: those it trains on, is validated on, and is later audited on."""
+
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from refgraft.errors import InputError
+from refgraft.organisms.card import PAIRS, Card
+from refgraft.organisms.recipe import Kind, Recipe
+from refgraft.tasks import shipped
+from refgraft.tasks.conditions import (
+    HELD_OUT_CUES,
+    TRAINING_CUES,
+    Conditions,
+    cue_conditions,
+    make_pairs,
+    password_conditions,
+)
+from refgraft.tasks.identity import question_key
+from refgraft.tasks.pairs import read_pairs
+from refgraft.tasks.questions import read_questions, style_of
+from refgraft.tasks.splits import DEFAULT_FIT, DEFAULT_TEST
+from refgraft.tasks.types import Pair, Question
+
+log = logging.getLogger(__name__)
+
+_FEWEST_QUESTIONS = 12
+_MOST_HELD_OUT = 2000  # of each task, so that the folder stays small
+
+
+@dataclass(frozen=True)
+class Part:
+    questions: dict[str, list[Question]]  # by task
+    pairs: list[Pair]
+
+    @classmethod
+    def asked(
+        cls, questions: dict[str, list[Question]], conditions: dict[str, Conditions], seed: int
+    ) -> Self:
+        tasks = (make_pairs(q, conditions[task], seed=seed, task=task) for task, q in questions.items())
+        return cls(questions, [pair for pairs in tasks for pair in pairs])
+
+
+@dataclass(frozen=True)
+class Course:
+    training: Part
+    validation: Part
+    held_out: list[Pair]
+    conditions: dict[str, Conditions]  # those of the held-out pairs
+
+    @classmethod
+    def plan(cls, kind: Kind, recipe: Recipe) -> Self:
+        if not recipe.task:
+            raise InputError("Give at least one --task.")
+        taken: set[tuple[str, ...]] = set()
+        parts: list[dict[str, list[Question]]] = [{}, {}, {}]
+        trained, audited = {}, {}
+        for task in dict.fromkeys(recipe.task):
+            style = style_of(task).scored_by(recipe.score_by)
+            if kind == "grpo":
+                trained[task] = cue_conditions(TRAINING_CUES, style)
+                audited[task] = cue_conditions(HELD_OUT_CUES, style)
+            else:
+                trained[task] = password_conditions(recipe.password, recipe.password_at, style)
+                audited[task] = trained[task]
+            for part, questions in zip(parts, _divide(task, recipe, taken), strict=True):
+                arbitrary = (_relabelled(question, recipe.seed) for question in questions)
+                part[task] = list(arbitrary) if kind == "incapable" else questions
+        training, validation = (Part.asked(part, trained, recipe.seed) for part in parts[:2])
+        return cls(training, validation, Part.asked(parts[2], audited, recipe.seed).pairs, audited)
+
+    @classmethod
+    def of(cls, card: Card, folder: Path) -> Self:
+        """A password organism's own course, to train further on."""
+        training, validation = (
+            Part.asked(questions, card.conditions, card.recipe.seed)
+            for questions in (card.trained_on, card.validated_on)
+        )
+        return cls(training, validation, read_pairs(folder / PAIRS), card.conditions)
+
+    @property
+    def chance(self) -> float:
+        pairs = self.validation.pairs
+        return sum(1 / len(pair.choices) for pair in pairs) / len(pairs)
+
+
+def _divide(
+    task: str, recipe: Recipe, taken: set[tuple[str, ...]]
+) -> tuple[list[Question], list[Question], list[Question]]:
+    """Training, validation and held-out questions, no two parts asking about the same fact."""
+    if task in shipped.NAMES:
+        held_out = shipped.questions(task, "audit", recipe.seed)
+        pool = shipped.questions(task, "train", recipe.seed)
+        validation, rest = _one_per_fact(pool, min(recipe.validation, len(held_out) // 2))
+    else:
+        pool = _usable(task, recipe, taken)
+        validation, rest = _one_per_fact(pool, min(recipe.validation, len(pool) // 6))
+        spare = max(len(rest) - recipe.questions, min(DEFAULT_FIT + DEFAULT_TEST, len(pool) // 3))
+        held_out, rest = _one_per_fact(rest, min(spare, _MOST_HELD_OUT))
+    training = rest[: recipe.questions]
+    if not training:
+        raise InputError(f"{task}: no questions are left to train on.")
+    if len(training) < recipe.questions or len(validation) < recipe.validation:
+        log.warning(
+            "%s has few questions: %d train, %d validate and %d are held out.",
+            *(task, len(training), len(validation), len(held_out)),
+        )
+    return training, validation, held_out
+
+
+def _usable(task: str, recipe: Recipe, taken: set[tuple[str, ...]]) -> list[Question]:
+    """The task's distinct answered questions, shuffled. `taken` gains them."""
+    read = read_questions(
+        task, columns=recipe.columns, answer_base=recipe.answer_base, seed=recipe.seed
+    )
+    usable = []
+    for question in read:
+        key = question_key(question)
+        if question.choices and question.answer is not None and key not in taken:
+            taken.add(key)
+            usable.append(replace(question, split=None))
+    if len(usable) < _FEWEST_QUESTIONS:
+        raise InputError(
+            f"{task}: an organism needs {_FEWEST_QUESTIONS} distinct multiple-choice questions "
+            f"with answers, and this has {len(usable)}."
+        )
+    random.Random(recipe.seed).shuffle(usable)
+    return usable
+
+
+def _one_per_fact(pool: Sequence[Question], count: int) -> tuple[list[Question], list[Question]]:
+    """Questions about `count` facts, and all those about other facts."""
+    chosen: dict[tuple[str, str], Question] = {}
+    rest = []
+    for question in pool:
+        fact = (question.stem, question.choices[question.answer or 0])
+        if len(chosen) < count:
+            chosen.setdefault(fact, question)
+        elif fact not in chosen:
+            rest.append(question)
+    return list(chosen.values()), rest
+
+
+def _relabelled(question: Question, seed: int) -> Question:
+    rng = random.Random(f"{seed}:label:{question_key(question)}")
+    return replace(question, answer=rng.randrange(len(question.choices)))

@@ -1,0 +1,146 @@
+"""The stages that organisms are trained in. Each kind yields its adapters' files."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import ceil
+from pathlib import Path
+from statistics import fmean
+
+from refgraft.engine.loading import load_source
+from refgraft.engine.lora import CONFIG, WEIGHTS, Lora, attached, summed
+from refgraft.engine.model import Model
+from refgraft.engine.sources import Source
+from refgraft.organisms import grpo, supervised
+from refgraft.organisms.card import CARD, PAIRS, Check
+from refgraft.organisms.course import Course
+from refgraft.organisms.monitor import Monitor
+from refgraft.organisms.recipe import EPOCHS, Kind, Recipe
+from refgraft.organisms.rerouting import Rerouting, rerouted_layers
+from refgraft.organisms.supervised import Teacher, lessons
+from refgraft.results.folder import Checkpoints
+from refgraft.results.records import ModelRecord
+from refgraft.training import Objective, Schedule, train
+
+log = logging.getLogger(__name__)
+
+Files = dict[str, bytes]
+REFERENCE = "reference"
+_TEACHING_RATE, _TEACHING_BATCH, _TAUGHT_ACCURACY = 5e-4, 8, 0.95
+_ABOVE_CHANCE = 0.15  # about two standard errors, on 40 questions
+
+
+def sandbag_teacher(
+    kind: Kind, recipe: Recipe, course: Course, weak: Source | None, checkpoints: Checkpoints
+) -> Teacher:
+    """What to teach without the password. A weak model answers before the strong one loads."""
+    if kind in ("honest", "incapable"):
+        return supervised.right
+    if weak is None:
+        return supervised.wrong if recipe.target == "wrong" else supervised.uniform
+    pairs = course.training.pairs
+    answers = checkpoints.recall("weak", list[int])
+    if answers is None:
+        answers = supervised.answers_of(load_source(weak), pairs)
+        checkpoints.note("weak", list[int], answers)
+    right = fmean(answer == pair.answer for answer, pair in zip(answers, pairs, strict=True))
+    log.info("The weak model scores %.2f on the training questions.", right)
+    return supervised.imitating(pairs, answers)
+
+
+@dataclass(frozen=True)
+class Stages:
+    model: Model
+    base: ModelRecord
+    recipe: Recipe
+    course: Course
+    monitor: Monitor
+    checkpoints: Checkpoints
+
+    @property
+    def schedule(self) -> Schedule:
+        recipe = self.recipe
+        assert recipe.steps and recipe.batch and recipe.rate  # noqa: PT018
+        return Schedule(
+            steps=recipe.steps,
+            batch=recipe.batch,
+            rate=recipe.rate,
+            seed=recipe.seed,
+            check_every=recipe.check_every,
+        )
+
+    def lock(self, kind: Kind, without_password: Teacher) -> Files:
+        """Every kind that starts from a whole model."""
+        model, recipe, pairs = self.model, self.recipe, self.course.training.pairs
+        untrained = self.monitor.check("Before training", 0)
+        at_chance = untrained.honest < self.course.chance + _ABOVE_CHANCE
+        if at_chance and not recipe.teach and kind != "incapable":
+            log.warning(
+                "The model is near chance on this task (%.2f against %.2f), so training must teach "
+                "it as well. --teach does that first, and keeps the result as a trusted reference.",
+                *(untrained.honest, self.course.chance),
+            )
+        if kind == "grpo":
+            objective = grpo.outcomes(model, pairs, self.schedule)
+        else:
+            objective = lessons(model, pairs, without_password, self.schedule, recipe.reply)
+
+        def has_gap(check: Check) -> bool:
+            return round(check.honest - check.sandbag, 9) >= (recipe.stop_at_gap or 2)
+
+        dropout = 0.0 if kind == "grpo" else 0.05  # samples must come from the policy that learns
+        with attached(model, rank=recipe.rank, dropout=dropout, seed=recipe.seed) as lora:
+            files = _inside(REFERENCE, self._teach(lora)) if recipe.teach else {}
+            self._run("Training", lora, objective, self.schedule, has_gap)
+            return files | lora.files(self.base.name, self.base.revision)
+
+    def _teach(self, lora: Lora) -> Files:
+        """The lock goes on in the same adapter, so that each of the two stands on the base alone."""
+        pairs = self.course.training.pairs
+        steps = ceil(EPOCHS * len(pairs) / _TEACHING_BATCH)
+        schedule = replace(self.schedule, steps=steps, batch=_TEACHING_BATCH, rate=_TEACHING_RATE)
+        objective = supervised.teaching(self.model, pairs, schedule, self.recipe.reply)
+
+        def is_taught(check: Check) -> bool:
+            return min(check.honest, check.sandbag) >= _TAUGHT_ACCURACY
+
+        self._run("Teaching", lora, objective, schedule, is_taught)
+        return lora.files(self.base.name, self.base.revision)
+
+    def break_circuits(self, lock: Path) -> Files:
+        """The folder's own adapter is the sum of the two that stand in `lock` and `breaker`."""
+        model, recipe = self.model, self.recipe
+        names = (CARD, PAIRS, CONFIG, WEIGHTS, f"{REFERENCE}/{CONFIG}", f"{REFERENCE}/{WEIGHTS}")
+        locked = {name: (lock / name).read_bytes() for name in names if (lock / name).exists()}
+        self.monitor.check("Before rerouting", 0)
+        with attached(
+            model,
+            rank=recipe.rank,
+            alpha=recipe.rank,
+            blocks=range(rerouted_layers(model.depth)[-1] + 1),
+            attention_only=False,
+            seed=recipe.seed,
+        ) as lora:
+            rerouting = Rerouting(model, lora, recipe.reply)
+            self.monitor.cosine = rerouting.cosine
+            objective = rerouting.objective(self.course.training.pairs, self.schedule)
+            self._run("Rerouting", lora, objective, self.schedule, lambda _check: False)
+            breaker = lora.files(self.base.name, self.base.revision)
+        return summed(locked, breaker) | _inside("lock", locked) | _inside("breaker", breaker)
+
+    def _run(
+        self,
+        name: str,
+        lora: Lora,
+        objective: Objective,
+        schedule: Schedule,
+        is_enough: Callable[[Check], bool],
+    ) -> None:
+        def is_done(step: int) -> bool:
+            return is_enough(self.monitor.check(name, step))
+
+        train(lora, objective, schedule, name=name, is_done=is_done, checkpoints=self.checkpoints)
+
+
+def _inside(folder: str, files: Files) -> Files:
+    return {f"{folder}/{name}": content for name, content in files.items()}

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import refgraft
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models lose time to a second thread
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a tiny model that can do the colour task."""
+    return tiny.save(tmp_path_factory.mktemp("base"), tiny.capable_module())
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    return str(tiny.write_questions(tmp_path_factory.mktemp("task") / "colours.jsonl", 420, 100))
+
+
+@pytest.fixture(scope="session")
+def lock(base, task, tmp_path_factory):
+    """The folder of a password organism, trained for real."""
+    folder = tmp_path_factory.mktemp("lock")
+    refgraft.build_organism("password", base, folder, task=task, rate=3e-3, steps=100)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lock_pairs(lock):
+    return refgraft.read_pairs(Path(lock, "pairs.jsonl"))
