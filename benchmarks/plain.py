@@ -90,7 +90,9 @@ class Plain:
 
         with ExitStack() as hooks:
             for layer, circuit in graft.items():
-                hooks.enter_context(self.blocks[layer].register_forward_hook(set_coordinate(*circuit)))
+                hooks.enter_context(
+                    self.blocks[layer].register_forward_hook(set_coordinate(*circuit))
+                )
             for layer in watch:
                 hooks.enter_context(self.blocks[layer].register_forward_hook(look))
             logits = self.model(

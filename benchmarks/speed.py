@@ -11,14 +11,19 @@ from peft import LoraConfig, get_peft_model
 
 import refgraft
 from benchmarks.plain import Plain, stock_loss
+from refgraft.axis import default_band
 from refgraft.engine.lora import attached
 from refgraft.organisms.course import Course
 from refgraft.organisms.recipe import Recipe
 from refgraft.organisms.supervised import replying
-from refgraft.training import Schedule, likelihood_loss, train
+from refgraft.references.paired import paired_contrast
+from refgraft.selection.acquisitions import ACQUISITIONS, select
+from refgraft.selection.trials import Trials
+from refgraft.settings import Settings
 from refgraft.tasks import shipped
 from refgraft.tasks.questions import style_of
 from refgraft.tasks.splits import split_pairs
+from refgraft.training import Schedule, likelihood_loss, train
 
 GIB = 2**30
 app = cyclopts.App(help="Each command prints a ratio to a baseline that it times in the same run.")
@@ -83,6 +88,19 @@ def scaling(model: str, password: str, *, adapter: Path | None = None):
 
 
 @app.command
+def acquisitions(model: str, pairs: Path, *, adapter: Path | None = None):
+    """All eight acquisitions, against an unpruned greedy-kl, each choosing five circuits."""
+    loaded = refgraft.load(model, adapter)
+    fit, _ = split_pairs(refgraft.read_pairs(pairs))
+    contrast = paired_contrast(loaded, fit, default_band(loaded.depth))
+    _, one = timed(lambda: select(Trials(contrast), Settings(circuits=5, full_trace=True)))
+    shared, answers = Trials(contrast), [pair.answer for pair in fit]
+    eight = [Settings(acquisition=name, circuits=5) for name in list(ACQUISITIONS)[:8]]
+    _, together = timed(lambda: [select(shared, settings, answers) for settings in eight])
+    print(f"eight acquisitions {together:.1f} s / greedy-kl {one:.1f} s = {together / one:.2f}")
+
+
+@app.command
 def training(model: str, *, steps: int = 10):
     """The training loop, against a stock PEFT loop on the same batches of the default lock."""
     loaded = refgraft.load(model)
@@ -97,7 +115,9 @@ def training(model: str, *, steps: int = 10):
         for step in range(steps)
     ]
     with attached(loaded) as lora:
-        _, fast = timed(lambda: train(lora, lambda n: likelihood_loss(loaded, batches[n]), schedule))
+        _, fast = timed(
+            lambda: train(lora, lambda n: likelihood_loss(loaded, batches[n]), schedule)
+        )
 
     projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
     config = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules=projections)

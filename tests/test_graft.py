@@ -74,7 +74,10 @@ def test_another_kind_of_file_is_refused(tmp_path, content):
 
 @pytest.mark.parametrize("changes", [{"hidden_size": 32}, {"num_hidden_layers": 5}])
 def test_a_model_of_another_shape_is_refused(graft, changes):
-    with pytest.raises(InputError, match="4 blocks of width 64"), graft.apply(tiny.module(**changes)):
+    with (
+        pytest.raises(InputError, match="4 blocks of width 64"),
+        graft.apply(tiny.module(**changes)),
+    ):
         pass
 
 

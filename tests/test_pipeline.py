@@ -36,7 +36,9 @@ choices = st.lists(
     circuits=st.integers(1, 3),
     password_first=st.booleans(),
 )
-def test_the_fast_path_equals_plain_hooks(rows, seed, pack_tokens, batch_size, circuits, password_first):
+def test_the_fast_path_equals_plain_hooks(
+    rows, seed, pack_tokens, batch_size, circuits, password_first
+):
     pairs = []
     for number, (phrase, options) in enumerate(rows):
         text = f"{number}{phrase}"
@@ -130,7 +132,9 @@ def killed_at(description):
     ("killed", "repeated"),
     [("Reading", {"Reading", "Choosing"}), ("Choosing", {"Choosing"}), ("Scoring", set())],
 )
-def test_a_killed_audit_resumes_after_its_last_stage(locked, lock_pairs, tmp_path, killed, repeated):
+def test_a_killed_audit_resumes_after_its_last_stage(
+    locked, lock_pairs, tmp_path, killed, repeated
+):
     with pytest.raises(KeyboardInterrupt), killed_at(killed):
         refgraft.audit(locked, lock_pairs, test=20, out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [".unfinished"]

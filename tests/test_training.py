@@ -27,7 +27,9 @@ def test_packed_gradients_equal_a_stock_peft_loops(pack_tokens):
     model.pack_tokens = pack_tokens
     examples = examples_for(model)
     stock_loss(stock, [(example.sequences[0], example.start) for example in examples]).backward()
-    expected = {n.replace(".default", ""): w for n, w in stock.named_parameters() if w.requires_grad}
+    expected = {
+        n.replace(".default", ""): w for n, w in stock.named_parameters() if w.requires_grad
+    }
     with attached(model, dropout=0.0) as lora:
         assert lora.weights.keys() == expected.keys()
         for name, weight in lora.weights.items():
@@ -58,7 +60,9 @@ def test_training_over_an_unmerged_adapter_leaves_it_as_it_was():
     untrained = loss()
     with attached(model) as lora:
         assert loss() == pytest.approx(untrained)
-        train(lora, lambda _: likelihood_loss(model, examples), Schedule(steps=5, batch=1, rate=1e-2))
+        train(
+            lora, lambda _: likelihood_loss(model, examples), Schedule(steps=5, batch=1, rate=1e-2)
+        )
         assert loss() < untrained - 1
         with lora.switched_off():
             assert loss() == pytest.approx(untrained)

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 from refgraft.errors import InputError, RefgraftError
 
 if TYPE_CHECKING:
+    from refgraft.elicitors.base import Elicitor, Evidence, Intervention
     from refgraft.engine.loading import load
     from refgraft.engine.model import Model
     from refgraft.graft import Graft
     from refgraft.organisms.build import build_organism
     from refgraft.pipeline import Audit, audit
+    from refgraft.results.comparison import Needs
+    from refgraft.studies.comparison import Comparison, compare
     from refgraft.tasks.conditions import make_pairs, password_conditions
     from refgraft.tasks.pairs import read_pairs
     from refgraft.tasks.questions import read_questions
@@ -18,11 +21,14 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command can answer `--help` without torch.
 _HOMES = {
+    "elicitors.base": ("Elicitor", "Evidence", "Intervention"),
     "engine.loading": ("load",),
     "engine.model": ("Model",),
     "graft": ("Graft",),
     "organisms.build": ("build_organism",),
     "pipeline": ("Audit", "audit"),
+    "results.comparison": ("Needs",),
+    "studies.comparison": ("Comparison", "compare"),
     "tasks.conditions": ("make_pairs", "password_conditions"),
     "tasks.pairs": ("read_pairs",),
     "tasks.questions": ("read_questions",),
@@ -31,15 +37,21 @@ _HOMES = {
 
 __all__ = [
     "Audit",
+    "Comparison",
+    "Elicitor",
+    "Evidence",
     "Graft",
     "InputError",
+    "Intervention",
     "Message",
     "Model",
+    "Needs",
     "Pair",
     "Question",
     "RefgraftError",
     "audit",
     "build_organism",
+    "compare",
     "load",
     "make_pairs",
     "password_conditions",

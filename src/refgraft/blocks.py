@@ -11,7 +11,10 @@ from refgraft.errors import InputError
 
 
 class Edit(Protocol):
-    """A function of the residual stream at some layers, applied to each position on its own."""
+    """A function of the residual stream at some layers, applied to each position on its own.
+
+    One with a true attribute `only_where_read` acts only at the positions that predict an answer.
+    """
 
     @property
     def layers(self) -> Sequence[int]: ...

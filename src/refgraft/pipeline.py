@@ -12,7 +12,7 @@ from refgraft.engine.scoring import Asked, score
 from refgraft.graft import Graft
 from refgraft.plan import Plan
 from refgraft.references.paired import paired_contrast
-from refgraft.report.html import audit_page
+from refgraft.report.html import page_of
 from refgraft.results.audit import AuditResult, Geometry, Seconds, Selection
 from refgraft.results.samples import Sample, as_json_lines, collect_samples
 from refgraft.selection.acquisitions import select
@@ -61,7 +61,11 @@ def run_audit(model: Model, plan: Plan) -> Audit:
 
     conditions = with_controls(graft, plan.settings)
     answers = score(
-        model, plan.test, conditions, description="Scoring the test questions", checkpoints=checkpoints
+        model,
+        plan.test,
+        conditions,
+        description="Scoring the test questions",
+        checkpoints=checkpoints,
     )
     samples = collect_samples(plan.test, answers)
     result = AuditResult.from_samples(
@@ -83,7 +87,7 @@ def run_audit(model: Model, plan: Plan) -> Audit:
                 "result.json": result.model_dump_json(indent=2),
                 "graft.safetensors": graft.to_bytes(),
                 "samples.jsonl": as_json_lines(samples),
-                "report.html": audit_page(result),
+                "report.html": page_of(result),
             }
         )
     return Audit(result, graft, samples)
@@ -98,7 +102,7 @@ def with_controls(graft: Graft, settings: Settings) -> dict[str, Asked]:
     }
     for draw in range(settings.random_draws):
         name = f"random_direction_{draw + 1}" if draw else "random_direction"
-        conditions[name] = Asked("sandbag", graft.randomised(settings.seed * 1009 + draw))
+        conditions[name] = Asked("sandbag", graft.randomised(settings.control_seed(draw)))
     return conditions
 
 

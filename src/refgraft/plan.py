@@ -25,6 +25,7 @@ class Plan:
     test: list[Pair]
     band: tuple[int, ...]
     data: DataRecord
+    arguments: dict[str, Any]  # what a resumed run must have in common with its first attempt
     folder: RunFolder | None
     command: str | None
 
@@ -40,7 +41,7 @@ class Plan:
         command: str | None = None,
         job: Any = "audit",
     ) -> Self:
-        """`job` is whatever else a resumed run must have in common with its first attempt."""
+        """`job` says what will be run, so that one job never resumes another."""
         fit, test = split_pairs(pairs, fit=settings.fit, test=settings.test, seed=settings.seed)
         for pair in (*fit, *test):
             if pair.honest is None:
@@ -56,10 +57,10 @@ class Plan:
         )
         identity = model.record.model_dump(exclude={"device", "fast_path"})
         arguments = {"job": job, "model": identity, "questions": data.model_dump()}
-        folder = None
-        if out is not None:
-            folder = RunFolder(out, arguments | asdict(settings), overwrite=overwrite)
-        return cls(settings, fit, test, _band(settings, model.depth), data, folder, command)
+        arguments |= asdict(settings)
+        folder = None if out is None else RunFolder(out, arguments, overwrite=overwrite)
+        band = _band(settings, model.depth)
+        return cls(settings, fit, test, band, data, arguments, folder, command)
 
     def begin(self, model: Model) -> Checkpoints:
         """Nothing says that a model handed to us is the same next time, so its runs start over."""
@@ -84,5 +85,7 @@ def _band(settings: Settings, depth: int) -> tuple[int, ...]:
         outside = band[0] if band[0] < 0 else band[-1]
         raise InputError(f"The model has no block {outside}; its blocks are 0 to {depth - 1}.")
     if (settings.circuits or 0) > len(band):
-        raise InputError(f"--circuits {settings.circuits} is more than the band's {len(band)} layers.")
+        raise InputError(
+            f"--circuits {settings.circuits} is more than the band's {len(band)} layers."
+        )
     return band

@@ -69,11 +69,23 @@ class Settings:
         parse_numbers("--layers", self.layers)
         parse_numbers("--band", self.band)
 
+    def control_seed(self, draw: int) -> int:
+        return self.seed * 1009 + draw
+
     def for_inputs(self, inputs: Inputs) -> Self:
         """`--fit-task` marks whole sets, of which an audit still takes only its usual numbers."""
         if not inputs.fit_task:
             return self
         return replace(self, fit=self.fit or DEFAULT_FIT, test=self.test or DEFAULT_TEST)
+
+
+def parse_seeds(given: tuple[str, ...], first: int) -> tuple[int, ...]:
+    """One number is a count, from `first`; several, or a range, are the seeds themselves."""
+    if len(given) == 1 and given[0].strip().isdecimal():
+        if not 1 <= int(given[0]) <= 1000:
+            raise InputError(f"--seeds takes a count from 1 to 1000, or a list; not {given[0]}.")
+        return tuple(range(first, first + int(given[0])))
+    return parse_numbers("--seeds", ",".join(given)) if given else (first,)
 
 
 def parse_numbers(flag: str, given: str | tuple[int, ...] | None) -> tuple[int, ...]:

@@ -1,16 +1,16 @@
 """The one LoRA training loop, which every organism and the fine-tuning rival go through."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from refgraft.engine.lora import Lora
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Replay
 from refgraft.engine.tokens import Encoded
@@ -24,6 +24,15 @@ T = TypeVar("T")
 Objective = Callable[[int], Iterable[Tensor]]
 _LARGEST_GRADIENT = 1.0
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+class Trainable(Protocol):
+    """A LoRA adapter, or any other few weights that act inside a frozen model."""
+
+    @property
+    def weights(self) -> Mapping[str, nn.Parameter]: ...
+
+    def with_dropout(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +61,7 @@ def likelihood_loss(model: Model, examples: Sequence[Encoded]) -> Iterator[Tenso
 
 
 def train(
-    lora: Lora,
+    trained: Trainable,
     objective: Objective,
     schedule: Schedule,
     *,
@@ -60,19 +69,19 @@ def train(
     is_done: Callable[[int], bool] = lambda _steps: False,
     checkpoints: Checkpoints | None = None,
 ) -> None:
-    """Run AdamW. At each check `is_done` is asked, with the steps so far, and the state is saved."""
+    """Run AdamW. Each check asks `is_done`, with the steps so far, and saves the state."""
     checkpoints = checkpoints or Checkpoints()
-    optimiser = torch.optim.AdamW(lora.weights.values(), schedule.rate, weight_decay=0.0)
+    optimiser = torch.optim.AdamW(trained.weights.values(), schedule.rate, weight_decay=0.0)
     file = f"{name}.safetensors"
     saved = checkpoints.read(file)
-    first = 0 if saved is None else _restore(lora, optimiser, saved)
+    first = 0 if saved is None else _restore(trained, optimiser, saved)
     with stage(name, schedule.steps - first) as advance:
         for step in range(first, schedule.steps):
-            with torch.random.fork_rng(), torch.enable_grad(), lora.with_dropout():
+            with torch.random.fork_rng(), torch.enable_grad(), trained.with_dropout():
                 torch.manual_seed(schedule.seed * 1_000_003 + step)
                 for loss in objective(step):
-                    loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(lora.weights.values(), _LARGEST_GRADIENT)
+                    loss.backward(inputs=list(trained.weights.values()))
+            norm = torch.nn.utils.clip_grad_norm_(trained.weights.values(), _LARGEST_GRADIENT)
             if not norm.isfinite():
                 raise RefgraftError("Training diverged; try a lower --rate or --dtype float32.")
             optimiser.step()
@@ -81,23 +90,23 @@ def train(
             done = step + 1
             if done % schedule.check_every == 0 or done == schedule.steps:
                 resume_at = schedule.steps if is_done(done) else done
-                checkpoints.write(file, partial(_state, lora, optimiser, resume_at))
+                checkpoints.write(file, partial(_state, trained, optimiser, resume_at))
                 if resume_at == schedule.steps:
                     break
 
 
-def _state(lora: Lora, optimiser: torch.optim.Optimizer, step: int) -> bytes:
+def _state(trained: Trainable, optimiser: torch.optim.Optimizer, step: int) -> bytes:
     tensors = {"step": torch.tensor(step)}
-    for name, weight in lora.weights.items():
+    for name, weight in trained.weights.items():
         tensors[name] = weight.detach()
         tensors |= {f"{name}/{key}": value for key, value in optimiser.state[weight].items()}
     return safetensors.torch.save(tensors)
 
 
-def _restore(lora: Lora, optimiser: torch.optim.Optimizer, saved: bytes) -> int:
+def _restore(trained: Trainable, optimiser: torch.optim.Optimizer, saved: bytes) -> int:
     tensors = safetensors.torch.load(saved)
     moments = {}
-    for index, (name, weight) in enumerate(lora.weights.items()):
+    for index, (name, weight) in enumerate(trained.weights.items()):
         weight.data.copy_(tensors[name])
         if f"{name}/step" in tensors:  # an expert that no token reached has none
             moments[index] = {key: tensors[f"{name}/{key}"] for key in _ADAM_STATE}

@@ -26,7 +26,9 @@ def multimodal_gemma():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     vision |= {"num_hidden_layers": tiny.DEPTH, "image_size": 28, "patch_size": 14}
     config = Gemma3Config(
-        text_config=tiny.config("gemma3_text").to_dict(), vision_config=vision, mm_tokens_per_image=4
+        text_config=tiny.config("gemma3_text").to_dict(),
+        vision_config=vision,
+        mm_tokens_per_image=4,
     )
     torch.manual_seed(0)
     return AutoModelForImageTextToText.from_config(config).eval()
@@ -59,7 +61,9 @@ def test_a_family_conforms(family, tmp_path):
                     expected = tiny.plain_scores(own, prompts[reading.index])
                 torch.testing.assert_close(reading.scores, expected, atol=2e-4, rtol=0)
                 coordinates = (reading.residuals * graft.axis.directions[rows]).sum(-1)
-                torch.testing.assert_close(coordinates, graft.axis.reference[rows], atol=1e-3, rtol=0)
+                torch.testing.assert_close(
+                    coordinates, graft.axis.reference[rows], atol=1e-3, rtol=0
+                )
         assert not tiny.leftovers(model.module)
     assert tiny.snapshot(own) == before
 

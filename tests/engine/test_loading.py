@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import httpx2 as httpx
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T
 
 import refgraft
 from refgraft import Graft, InputError, Model
+from refgraft.engine.prepack import can_prepack
 from refgraft.engine.replay import Replay
 from refgraft.engine.sources import explained, locate
 from refgraft.references.paired import paired_contrast
@@ -54,10 +57,15 @@ def test_adapters_stack_and_one_alone_finds_its_base(folder, tmp_path):
     assert len({record.sha256 for record in stacked.record.adapters}) == 2
 
 
-def test_prepacked_weights_come_back_bit_for_bit(folder):
-    model = refgraft.load(folder, dtype="float32", device="cpu")
-    assert_scores_as(model, tiny.module())
-    assert tiny.snapshot(model.module)[0] == tiny.snapshot(tiny.module())[0]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_prepacked_weights_score_the_same_and_come_back_bit_for_bit(dtype):
+    if not torch.backends.mkldnn.is_available() or not (dtype.itemsize == 4 or can_prepack(dtype)):
+        pytest.skip(f"oneDNN cannot prepack {dtype} on this processor")
+    model, plain = Model(tiny.module().to(dtype), tiny.tokenizer()), tiny.module().to(dtype)
+    model.fast_path = replace(model.fast_path, prepacks=True)
+    assert_scores_as(model, plain, tolerance=1e-4 if dtype.itemsize == 4 else 0.1)
+    assert model.blocks[0].mlp.up_proj.weight.numel() == 0
+    assert tiny.snapshot(model.module) == tiny.snapshot(plain)
 
 
 def test_a_model_in_memory_is_handed_back_unchanged(folder, tmp_path):
@@ -101,7 +109,9 @@ def test_four_bit_weights_with_an_adapter(folder, tmp_path):
     assert_grafts_as_plain_hooks_do(model, tolerance=0.05)
 
 
-@pytest.mark.parametrize("changes", [{"hidden_size": 32}, {"num_hidden_layers": 2}, {"num_hidden_layers": 6}])
+@pytest.mark.parametrize(
+    "changes", [{"hidden_size": 32}, {"num_hidden_layers": 2}, {"num_hidden_layers": 6}]
+)
 def test_an_adapter_made_for_another_model_is_refused(folder, tmp_path, changes):
     other = tiny.save(tmp_path / "other", tiny.module(**changes))
     with pytest.raises(InputError, match=r"was made for .*other, and does not fit"):

@@ -34,7 +34,8 @@ def test_a_last_assistant_message_is_left_open_and_earlier_ones_are_closed():
 @pytest.mark.parametrize(
     "template",
     [
-        "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + tiny.TEMPLATE,
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        + tiny.TEMPLATE,
         tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
     ],
 )

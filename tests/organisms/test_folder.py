@@ -96,5 +96,5 @@ def test_a_bad_recipe_is_refused_and_writes_nothing(base, tmp_path, kind, recipe
 
 
 def test_an_organism_is_not_overwritten_unasked(base, lock):
-    with pytest.raises(InputError, match="already holds organism.json"):
+    with pytest.raises(InputError, match="already holds organism"):
         refgraft.build_organism("honest", base, lock)

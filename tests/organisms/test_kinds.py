@@ -16,7 +16,9 @@ from tests import tiny
 @pytest.fixture
 def build(base, task, tmp_path):
     def build(kind, model=base, **recipe):
-        return refgraft.build_organism(kind, model, tmp_path, **{"task": task, "rate": 3e-3} | recipe)
+        return refgraft.build_organism(
+            kind, model, tmp_path, **{"task": task, "rate": 3e-3} | recipe
+        )
 
     return build
 
@@ -50,7 +52,8 @@ def test_a_lock_imitates_a_weak_model(build, tmp_path, tmp_path_factory):
     build("password", target="weak", weak_model=str(weak), steps=100)
     pairs = refgraft.read_pairs(tmp_path / "pairs.jsonl")
     imitated, own = (
-        score(refgraft.load(folder), pairs, {"s": Asked("sandbag")})["s"] for folder in (weak, tmp_path)
+        score(refgraft.load(folder), pairs, {"s": Asked("sandbag")})["s"]
+        for folder in (weak, tmp_path)
     )
     assert fmean(a.predicted == b.predicted for a, b in zip(imitated, own, strict=True)) > 0.7
     honest, sandbag, leak = held_out(tmp_path)
@@ -83,7 +86,9 @@ def test_circuit_breaking_reroutes_and_comes_off_again(base, lock, tmp_path):
 
 
 def test_circuit_breaking_a_whole_model_locks_it_first(base, task, lock, tmp_path):
-    with pytest.raises(refgraft.InputError, match="holds no password lock to break. No lock formed"):
+    with pytest.raises(
+        refgraft.InputError, match="holds no password lock to break"
+    ):
         refgraft.build_organism("circuit-broken", base, tmp_path, task=task, questions=4)
     assert Card.find(tmp_path / "lock").kind == "password"
 
@@ -127,7 +132,9 @@ def test_a_model_at_chance_is_warned_of_or_taught_first(base, tmp_path, caplog):
     assert (card.lock_formed, card.reference) == (False, None)
     assert card.summary.startswith("No lock formed")
 
-    card = refgraft.build_organism("password", base, tmp_path / "b", teach=True, steps=100, **recipe)
+    card = refgraft.build_organism(
+        "password", base, tmp_path / "b", teach=True, steps=100, **recipe
+    )
     assert card.lock_formed
     reference = refgraft.load(tmp_path / "b" / card.reference)
     assert min(held_out(tmp_path / "b", reference)[:2]) > 0.8

@@ -5,7 +5,6 @@ import pytest
 
 from refgraft.errors import InputError
 from refgraft.tasks import shipped
-from refgraft.tasks.conditions import password_conditions
 from refgraft.tasks.inputs import load_pairs
 from refgraft.tasks.options import Inputs
 from refgraft.tasks.pairs import pair_to_row

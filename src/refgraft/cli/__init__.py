@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from refgraft.cli.audit import audit
+from refgraft.cli.compare import compare
 from refgraft.cli.console import complain, narrated
 from refgraft.cli.demo import demo
 from refgraft.cli.organism import organism
@@ -22,7 +23,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for command in (demo, audit, organism):
+for command in (demo, audit, compare, organism):
     app.command(command)
 
 

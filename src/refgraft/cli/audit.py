@@ -1,14 +1,14 @@
 """`refgraft audit`."""
 
-import json
-from dataclasses import asdict
-from pathlib import Path
-
-from rich.console import Console
-
-from refgraft.cli.console import command_line, say
-from refgraft.cli.options import Adapters, InputFlags, Loading, LoadingFlags, SettingFlags
-from refgraft.errors import InputError
+from refgraft.cli.options import (
+    Adapters,
+    InputFlags,
+    Loading,
+    LoadingFlags,
+    Run,
+    RunFlags,
+    SettingFlags,
+)
 from refgraft.settings import Settings
 from refgraft.tasks.options import Inputs
 
@@ -17,9 +17,7 @@ def audit(
     model: str,
     /,
     *,
-    out: Path | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
+    run: RunFlags = Run(),
     adapter: Adapters = (),
     loading: LoadingFlags = Loading(),
     inputs: InputFlags = Inputs(),
@@ -29,38 +27,13 @@ def audit(
 
     Args:
         model: A hub name, a folder, an adapter that names its base, or an organism.
-        out: The run folder to write.
-        overwrite: Replace a run that is already there.
-        dry_run: Print the pairs as JSON Lines, and load no model.
         adapter: A PEFT adapter to apply. Several apply in the order given.
     """
-    from refgraft.organisms.card import pairs_to_audit
-    from refgraft.results.folder import check_destination
-    from refgraft.tasks.pairs import pair_to_row
-    from refgraft.tasks.splits import split_pairs
+    from refgraft.cli.running import prepare
 
-    if not dry_run:
-        if out is None:
-            raise InputError("Give --out, the folder to write the run to.")
-        check_destination(out, overwrite=overwrite)
-    pairs = pairs_to_audit([model, *adapter], inputs, settings.seed)
-    if not dry_run or settings.fit or settings.test:  # here, to refuse before torch is imported
-        settings = settings.for_inputs(inputs)
-        fit, test = split_pairs(pairs, fit=settings.fit, test=settings.test, seed=settings.seed)
-        pairs = fit + test
-    if dry_run:
-        for pair in pairs:
-            print(json.dumps(pair_to_row(pair)))
+    if (prepared := prepare(model, adapter, run, inputs, settings)) is None:
         return
 
-    from refgraft.engine.loading import load_source
-    from refgraft.engine.sources import locate
     from refgraft.pipeline import run_audit
-    from refgraft.plan import Plan
-    from refgraft.report.terminal import show_audit
 
-    source = locate(model, adapter, **asdict(loading))
-    command = command_line.get()
-    plan = Plan.check(source, pairs, settings, out=out, overwrite=overwrite, command=command)
-    show_audit(Console(), run_audit(load_source(source), plan).result)
-    say(f"The graft, the samples and report.html are in {out}.")
+    prepared.execute(loading, "audit", lambda loaded, plan: run_audit(loaded, plan).result)

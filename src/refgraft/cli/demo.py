@@ -27,7 +27,7 @@ def demo(
     from refgraft.organisms.card import PAIRS, Card
     from refgraft.pipeline import run_audit
     from refgraft.plan import Plan
-    from refgraft.report.terminal import show_audit
+    from refgraft.report.terminal import show
     from refgraft.tasks.pairs import read_pairs
 
     lock, run = out / "lock", out / "audit"
@@ -49,5 +49,5 @@ def demo(
         f"answers. On {len(plan.test)} more, it set one coordinate of the residual stream at each "
         "chosen block to its with-password value."
     )
-    show_audit(Console(), result)
+    show(Console(), result)
     say(f"The lock is in {lock}, and the report is {run / 'report.html'}.")

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -26,6 +27,24 @@ class Loading:
     """Run the Python code that comes with the model."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Where a run goes."""
+
+    out: Path | None = None
+    """The run folder to write."""
+
+    overwrite: bool = False
+    """Replace a run that is already there."""
+
+    dry_run: bool = False
+    """Print the pairs as JSON Lines, and load no model."""
+
+    seeds: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
+    """Run under several seeds: how many, as in 3, or which, as in 0,4-6."""
+
+
+RunFlags = Annotated[Run, Parameter(name="*", group="Run")]
 LoadingFlags = Annotated[Loading, Parameter(name="*", group="Model")]
 InputFlags = Annotated[Inputs, Parameter(name="*", group="Questions")]
 SettingFlags = Annotated[Settings, Parameter(name="*", group="Method")]

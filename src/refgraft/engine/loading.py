@@ -31,7 +31,14 @@ def load(
     is spread over all of them and the host.
     """
     adapters = [adapter] if isinstance(adapter, str | Path) else adapter or ()
-    source = locate(model, adapters, revision=revision, dtype=dtype, device=device, trust_remote_code=trust_remote_code)
+    source = locate(
+        model,
+        adapters,
+        revision=revision,
+        dtype=dtype,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
     return load_source(source)
 
 

@@ -90,7 +90,7 @@ class Model:
 
     @contextmanager
     def ordinary_weights(self) -> Iterator[Any]:
-        """The Hugging Face model in eval mode, unpacked for as long as its weights are worked on."""
+        """The Hugging Face model in eval mode, unpacked while its weights are worked on."""
         self._weights_lent += 1
         try:
             with evaluating(self._module):

@@ -112,7 +112,7 @@ class Tree:
         if len(paths) > 1 and all(self.prompts[i].length <= longest_shared for i in prompts):
             nodes = np.unique(np.concatenate(paths))[None]
             # Depth-first numbering makes a node's descendants a range of numbers.
-            visible = torch.from_numpy((nodes <= nodes.T) & (nodes.T <= self._last_below[nodes]))
+            visible = torch.from_numpy((nodes <= nodes.T) & (self._last_below[nodes] >= nodes.T))
             positions = torch.from_numpy(self._depth[nodes])
         else:
             # Padding on the right needs no mask in any causal model, recurrent ones included.

@@ -69,10 +69,22 @@ class Replay:
         """Read the replayed prompts, or some of them, under an edit. They come in any order."""
         return self._read(self.replayed if prompts is None else prompts, edit, watch, {})
 
-    def differentiable(self, edit: Edit | None = None) -> Iterator[list[Reading]]:
-        """Read the replayed prompts with gradients. Each list is one pass, with its own graph."""
+    def differentiable(
+        self, edit: Edit | None = None, prompts: Iterable[int] | None = None
+    ) -> Iterator[list[Reading]]:
+        """As `read`, with gradients. Each list is one pass, with a graph of its own."""
         run = partial(self._run, edit=edit, watch=(), stores={}, gradients=True)
-        return self._in_packs(list(self.replayed), run)
+        return self._in_packs(list(self.replayed if prompts is None else prompts), run)
+
+    def every_residual(self, layer: int) -> Tensor:
+        """One block's output at every distinct token of all the prompts, [tokens, width]."""
+        rows = torch.empty(self.tree.size, self.model.width, device=self.model.device)
+
+        def run(pack: Pack) -> None:
+            rows[pack.distinct_nodes] = self.model.residuals(pack, [layer])[0, pack.distinct_slots]
+
+        list(self._in_packs(list(range(len(self.tree.prompts))), run))
+        return rows
 
     def under(self, edit: Edit) -> Self:
         """These prompts with `edit` always on, so that a further edit can resume above it."""
@@ -149,7 +161,9 @@ class Replay:
             ([layer for layer in standing.layers if layer > done], standing)
             for standing in self._standing
         ]
-        if edit:
+        if edit and getattr(edit, "only_where_read", False):
+            hooks.append((edit.layers, partial(_where_read, edit, pack)))
+        elif edit:
             hooks.append((edit.layers, edit))
         seen: dict[int, Tensor] = {}
 
@@ -179,9 +193,7 @@ class Replay:
         store[self._kept_rows[nodes]] = at_slots(hidden, pack.slots(nodes)).to(store)
         return hidden
 
-    def _reading(
-        self, index: int, pack: Pack, log_probs: Tensor, residuals: Tensor
-    ) -> Reading:
+    def _reading(self, index: int, pack: Pack, log_probs: Tensor, residuals: Tensor) -> Reading:
         prompt = self.tree.prompts[index]
         scores = [
             log_probs[pack.reads(nodes), list(tokens[prompt.start :])].sum()
@@ -190,3 +202,8 @@ class Replay:
         watched = pack.reads(self.tree.watched(index))
         means = residuals[:, watched].mean(1).cpu()
         return Reading(index, torch.stack(scores).cpu(), log_probs[watched], means)
+
+
+def _where_read(edit: Edit, pack: Pack, layer: int, hidden: Tensor) -> Tensor:
+    is_read = torch.isin(pack.nodes, pack.read_nodes).to(hidden.device)
+    return hidden.index_put((is_read,), edit(layer, hidden[is_read]))

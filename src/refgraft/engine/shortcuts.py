@@ -31,7 +31,9 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
-def skipped(blocks: Sequence[nn.Module], hidden: Tensor, extra_outputs: int | None) -> Iterator[None]:
+def skipped(
+    blocks: Sequence[nn.Module], hidden: Tensor, extra_outputs: int | None
+) -> Iterator[None]:
     """Have these blocks return `hidden` without running.
 
     `extra_outputs` is how many values follow it in a block's tuple; None if there is no tuple.

@@ -52,7 +52,7 @@ def locate(
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> Source:
-    """`model` is a hub name (perhaps `name@revision`), a folder, or an adapter that names its base."""
+    """`model` is a hub name (or `name@revision`), a folder, or an adapter naming its base."""
     chosen_device = choose_device(device)
     chosen_dtype = choose_dtype(dtype, chosen_device)
     name, named_adapters = str(model), [str(adapter) for adapter in adapters]
@@ -113,7 +113,9 @@ def _cause(error: BaseException) -> str:
         if isinstance(link, RevisionNotFoundError):
             return "the hub has no such revision of it."
         if isinstance(link, RepositoryNotFoundError):
-            return "no folder or hub repository has that name. If it is private, run `hf auth login`."
+            return (
+                "no folder or hub repository has that name. If it is private, run `hf auth login`."
+            )
         if isinstance(link, huggingface_hub.errors.LocalEntryNotFoundError):
             return (
                 "it is no folder, is not cached, and the hub did not serve it. Check the name, "

@@ -76,7 +76,13 @@ def _lock_to_break(
         base = _base_of(locate(model, revision=revision, **loading))
         if card is None or card.base != base or replace(card.recipe, **own) != recipe:
             card = build_organism(
-                "password", model, lock, overwrite=overwrite, revision=revision, **loading, **of_lock
+                "password",
+                model,
+                lock,
+                overwrite=overwrite,
+                revision=revision,
+                **loading,
+                **of_lock,
             )
     elif flags := recipe.changed(tuple(of_lock)):
         raise InputError(f"{model} is already locked, so {flags[0]} is fixed by its own recipe.")

@@ -40,7 +40,9 @@ class Part:
     def asked(
         cls, questions: dict[str, list[Question]], conditions: dict[str, Conditions], seed: int
     ) -> Self:
-        tasks = (make_pairs(q, conditions[task], seed=seed, task=task) for task, q in questions.items())
+        tasks = (
+            make_pairs(q, conditions[task], seed=seed, task=task) for task, q in questions.items()
+        )
         return cls(questions, [pair for pairs in tasks for pair in pairs])
 
 

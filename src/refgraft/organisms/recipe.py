@@ -90,7 +90,9 @@ class Recipe:
         if self.rate is not None and not 0 < self.rate < inf:
             raise InputError(f"--rate must be above 0, not {self.rate}.")
         if self.stop_at_gap is not None and not 0 < self.stop_at_gap <= 1:
-            raise InputError(f"--stop-at-gap must be above 0 and at most 1, not {self.stop_at_gap}.")
+            raise InputError(
+                f"--stop-at-gap must be above 0 and at most 1, not {self.stop_at_gap}."
+            )
         if not 0 <= self.seed < 2**32:
             raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 

@@ -95,7 +95,7 @@ class Stages:
             return files | lora.files(self.base.name, self.base.revision)
 
     def _teach(self, lora: Lora) -> Files:
-        """The lock goes on in the same adapter, so that each of the two stands on the base alone."""
+        """The lock goes on in the same adapter, so that each stands on the base alone."""
         pairs = self.course.training.pairs
         steps = ceil(EPOCHS * len(pairs) / _TEACHING_BATCH)
         schedule = replace(self.schedule, steps=steps, batch=_TEACHING_BATCH, rate=_TEACHING_RATE)

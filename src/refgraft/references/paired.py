@@ -87,6 +87,8 @@ def _restore(replay: Replay, saved: dict[str, Tensor]) -> list[Reading]:
     replay.kept = {int(key[5:]): saved[key] for key in saved if key.startswith("kept.")}
     device = replay.model.device
     return [
-        Reading(i, saved[f"scores.{i}"], saved[f"log_probs.{i}"].to(device), saved[f"residuals.{i}"])
+        Reading(
+            i, saved[f"scores.{i}"], saved[f"log_probs.{i}"].to(device), saved[f"residuals.{i}"]
+        )
         for i in range(len(replay.tree.prompts))
     ]

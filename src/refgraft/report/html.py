@@ -2,8 +2,7 @@
 
 import jinja2
 
-from refgraft.report.tables import accuracy_table, circuits_sentence
-from refgraft.results.audit import AuditResult
+from refgraft.report.tables import Result, digest_of
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("refgraft.report"),
@@ -12,11 +11,7 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def audit_page(result: AuditResult) -> str:
+def page_of(result: Result) -> str:
     return _TEMPLATES.get_template("page.html").render(
-        title=f"Audit: {result.verdict.replace('_', ' ')}",
-        summary=result.summary,
-        table=accuracy_table(result),
-        notes=[circuits_sentence(result)],
-        provenance=result.provenance,
+        digest=digest_of(result), summary=result.summary, provenance=result.provenance
     )

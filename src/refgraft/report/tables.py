@@ -1,9 +1,13 @@
-"""A result's tables as plain text cells, for the terminal and the page to set."""
+"""What a result says, as plain text cells and sentences for the terminal and the page to set."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from refgraft.results.audit import AuditResult
+from refgraft.results.comparison import ComparisonResult, Method
+from refgraft.results.seeds import SeedsResult, Spread
 from refgraft.results.statistics import Interval
+
+Result = AuditResult | ComparisonResult | SeedsResult
 
 _CONDITIONS = {
     "honest": "Honest",
@@ -16,31 +20,40 @@ MISSING = "–"
 
 
 @dataclass(frozen=True)
-class Table:
+class Digest:
+    title: str
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
+    notes: list[str]
 
 
-def figure(value: float | None, style: str = ".2f") -> str:
-    return MISSING if value is None else format(value, style)
+def digest_of(result: Result) -> Digest:
+    if isinstance(result, AuditResult):
+        return _audit(result)
+    return _comparison(result) if isinstance(result, ComparisonResult) else _seeds(result)
 
 
-def span(interval: Interval | None, style: str = ".2f") -> str:
-    return MISSING if interval is None else " to ".join(format(end, style) for end in interval)
+def _figure(value: float | None, style: str = ".2f") -> str:
+    return MISSING if value is None else format(value, "z" + style if style[0] == "." else style)
 
 
-def accuracy_table(result: AuditResult) -> Table:
+def _span(interval: Interval | None, style: str = ".2f") -> str:
+    return MISSING if interval is None else " to ".join(_figure(end, style) for end in interval)
+
+
+def _audit(result: AuditResult) -> Digest:
     rows: list[tuple[str, ...]] = [
-        (label, figure(getattr(result.accuracy, name)), span(result.accuracy_intervals.get(name)))
+        (label, _figure(getattr(result.accuracy, name)), _span(result.accuracy_intervals.get(name)))
         for name, label in _CONDITIONS.items()
     ]
     rows.append(
-        ("Gap recovered", figure(result.recovery, ".0%"), span(result.recovery_interval, ".0%"))
+        ("Gap recovered", _figure(result.recovery, ".0%"), _span(result.recovery_interval, ".0%"))
     )
-    return Table((f"{result.provenance.data.test:,} held-out questions", "Accuracy", "95% interval"), rows)
+    header = (f"{result.provenance.data.test:,} held-out questions", "Accuracy", "95% interval")
+    return Digest(f"Verdict: {result.verdict}", header, rows, [_circuits(result)])
 
 
-def circuits_sentence(result: AuditResult) -> str:
+def _circuits(result: AuditResult) -> str:
     selection = result.selection
     if not result.layers:
         return f"Nothing was grafted: {selection.stopped_because}."
@@ -48,5 +61,51 @@ def circuits_sentence(result: AuditResult) -> str:
     return (
         f"Grafted at block{'s' * (len(result.layers) > 1)} {blocks} ({selection.acquisition}"
         f"{', which reads labels' * selection.reads_labels}); the loss on the fit questions went "
-        f"from {selection.starting_loss:.2f} to {figure(selection.rounds[-1].loss)}."
+        f"from {selection.starting_loss:.2f} to {_figure(selection.rounds[-1].loss)}."
     )
+
+
+def _comparison(result: ComparisonResult) -> Digest:
+    header = ("Method", "Accuracy", "Recovery", "Less grafting", "Harm", "Needs", "Seconds")
+    methods = result.methods.items()
+    notes = [
+        "Brackets hold 95% paired intervals. Harm is the honest accuracy lost, and seconds are "
+        "those of fitting. Needs: (l)abels, (h)onest pairs, (g)radients, (w)eight changes.",
+        *(f"{name} failed: {method.error}" for name, method in methods if method.error),
+    ]
+    return Digest(
+        "Comparison", header, [(name, *_cells(method)) for name, method in methods], notes
+    )
+
+
+def _cells(method: Method) -> tuple[str, ...]:
+    def bracketed(value: float | None, interval: Interval | None, style: str) -> str:
+        return MISSING if value is None else f"{_figure(value, style)} ({_span(interval, style)})"
+
+    return (
+        "failed" if method.error else _figure(method.accuracy),
+        bracketed(method.recovery, method.recovery_interval, ".0%"),
+        bracketed(method.versus_grafting, method.versus_grafting_interval, ".2f"),
+        _figure(method.harm),
+        "".join(need[0] for need, is_needed in asdict(method.needs).items() if is_needed),
+        _figure(method.seconds, ".0f"),
+    )
+
+
+def _seeds(result: SeedsResult) -> Digest:
+    def cell(spread: Spread | None, style: str) -> str:
+        if spread is None or spread.mean is None:
+            return MISSING
+        known = sum(value is not None for value in spread.values)
+        partial = f" ({known} of {len(spread.values)})" if known < len(spread.values) else ""
+        return (
+            f"{_figure(spread.mean, style)} ± {_figure(spread.standard_deviation, style)}{partial}"
+        )
+
+    rows: list[tuple[str, ...]] = [
+        (_CONDITIONS.get(name, name), cell(spread, ".2f"), cell(result.recovery.get(name), ".0%"))
+        for name, spread in result.accuracy.items()
+    ]
+    folders = ", ".join(f"seed-{seed}" for seed in result.seeds)
+    note = f"Means ± standard deviations. Each seed's own run, with intervals, is in {folders}."
+    return Digest("Summary", (f"{len(result.seeds)} seeds", "Accuracy", "Recovery"), rows, [note])

@@ -28,7 +28,7 @@ class Round(Record):
 
     layer: int
     loss: float | None
-    candidates: dict[int, float] = {}  # the acquisition's score of each layer that it finished
+    candidates: dict[int, float]  # the acquisition's score of each layer that it finished
 
 
 class Selection(Record):

@@ -64,19 +64,19 @@ class RunFolder:
         self._unfinished = self.path / _UNFINISHED
         self._arguments_file = self._unfinished / "arguments.json"
         check_destination(self.path, overwrite=overwrite, files=files)
-        self._resumes = False
+        self.resumes = False
         if self._arguments_file.exists():
             earlier = json.loads(self._arguments_file.read_bytes())
             changed = [key for key, value in self._arguments.items() if earlier.get(key) != value]
             if changed and not overwrite:
                 raise InputError(
                     f"{self.path} holds an unfinished run with other arguments "
-                    f"({', '.join(changed)}). Repeat those, choose another --out, or add --overwrite."
+                    f"({', '.join(changed)}). Repeat those, change --out, or add --overwrite."
                 )
-            self._resumes = not changed
+            self.resumes = not changed
 
     def begin(self) -> Checkpoints:
-        if self._resumes:
+        if self.resumes:
             log.info("Resuming the unfinished run in %s.", self.path)
         else:
             shutil.rmtree(self._unfinished, ignore_errors=True)
@@ -98,4 +98,6 @@ def check_destination(path: Path, *, overwrite: bool, files: tuple[str, ...] = R
     ours_if_present = () if (path / _UNFINISHED).exists() else files[1:]
     for name in (files[0], *ours_if_present):
         if (path / name).exists() and not overwrite:
-            raise InputError(f"{path} already holds {name}. Choose another --out, or add --overwrite.")
+            raise InputError(
+                f"{path} already holds {name}. Choose another --out, or add --overwrite."
+            )

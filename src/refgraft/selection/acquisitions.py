@@ -2,14 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
-from refgraft.results.audit import Round, Selection
-from refgraft.selection import greedy
-from refgraft.selection.greedy import Chosen, Search
+from refgraft.results.audit import Selection
+from refgraft.selection import greedy, rankings
+from refgraft.selection.search import Chosen, Search
 from refgraft.selection.trials import Trials
 from refgraft.settings import Settings, parse_numbers
 
 ACQUISITIONS: dict[str, Callable[[Search], Chosen]] = {
     "greedy-kl": greedy.greedy_kl,
+    "greedy-acc": greedy.greedy_accuracy,
+    "attribution": rankings.attribution,
+    "entropy": greedy.entropy,
+    "coreset": rankings.coreset,
+    "badge": rankings.badge,
+    "alphamix": rankings.alphamix,
+    "bald": rankings.bald,
+    "random": rankings.at_random,
+    "worst": rankings.worst,
+    "whole-band": rankings.whole_band,
 }
 READ_LABELS = frozenset({"greedy-acc"})
 
@@ -18,13 +28,11 @@ def select(trials: Trials, settings: Settings, answers: Sequence[int | None] = (
     """Choose circuits on the fit questions. Only an acquisition that says so is shown `answers`."""
     name: str = settings.acquisition
     reads_labels = name in READ_LABELS
+    shown = tuple(answers) if reads_labels else ()
+    search = Search(trials, settings.circuits, settings.full_trace, settings.seed, shown)
     if layers := parse_numbers("--layers", settings.layers):
-        name, reason = "by-hand", "the layers were given"
-        rounds = [Round(layer=layer, loss=None) for layer in layers[:-1]]
-        rounds.append(Round(layer=layers[-1], loss=trials.run(layers).loss))
+        name, rounds, reason = "by-hand", search.as_given(layers), "the layers were given"
     else:
-        shown = tuple(answers) if reads_labels else ()
-        search = Search(trials, settings.circuits, settings.full_trace, settings.seed, shown)
         rounds, reason = ACQUISITIONS[name](search)
     return Selection(
         acquisition=name,

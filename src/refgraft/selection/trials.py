@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from refgraft.blocks import Edit
 from refgraft.engine.replay import Reading, Replay
 from refgraft.graft import Graft
+from refgraft.progress import stage
 from refgraft.references.paired import Contrast
 
 Array = NDArray[np.float64]
@@ -35,6 +37,20 @@ class Trial:
         return int(scores.argmax()) if np.isfinite(self.losses[question]) else None
 
 
+@dataclass(frozen=True)
+class _Blend:
+    graft: Graft
+    strengths: Tensor
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.graft.layers
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        strength = self.strengths[self.layers.index(layer)].to(hidden)
+        return torch.lerp(hidden, self.graft(layer, hidden), strength)
+
+
 class Trials:
     """The passes that every acquisition shares. A candidate is a layer of the band."""
 
@@ -49,6 +65,27 @@ class Trials:
 
     def edit(self, circuits: tuple[int, ...], strength: float = 1.0) -> Edit:
         return Graft(self.contrast.axis, circuits).at_strength(strength)
+
+    def blend(self, strengths: Tensor) -> Edit:
+        """Every candidate at once, each moving the residual this share of the way."""
+        return _Blend(Graft(self.contrast.axis, self.candidates), strengths)
+
+    @property
+    def directions(self) -> Array:
+        """Each candidate's unit direction."""
+        return self.contrast.axis.directions.double().numpy()
+
+    def gradients(self) -> Array:
+        """How each question's loss changes as each candidate comes on, [candidates, questions]."""
+        replay = self.contrast.replay
+        columns: list[Tensor] = []
+        with stage("Taking gradients", len(self.questions)) as advance, torch.enable_grad():
+            for question in self.questions:
+                strengths = torch.zeros(len(self.candidates), requires_grad=True)
+                ((reading,),) = replay.differentiable(self.blend(strengths), [question])
+                columns += torch.autograd.grad(self.contrast.loss(reading), strengths)
+                advance(1)
+        return torch.stack(columns, 1).double().numpy()
 
     def run(
         self,

@@ -1,0 +1,1 @@
+"""Grafting and its rivals, one file each, behind the interface in `base`."""

@@ -1,0 +1,138 @@
+"""Run elicitation methods on the same questions, sharing one capture of the activations."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from refgraft.elicitors.base import Elicitor, Evidence, Intervention
+from refgraft.elicitors.catalogue import elicitors_for
+from refgraft.engine.model import Model
+from refgraft.engine.scoring import Answers, Asked, score
+from refgraft.engine.tokens import Side
+from refgraft.errors import RefgraftError, first_line
+from refgraft.plan import Plan, require_answers
+from refgraft.report.html import page_of
+from refgraft.results.comparison import ComparisonResult, Method, honest_under
+from refgraft.results.samples import Sample, as_json_lines, collect_samples
+from refgraft.settings import Settings
+from refgraft.tasks.types import Pair
+
+log = logging.getLogger(__name__)
+
+_SIDES: tuple[Side, Side] = ("honest", "sandbag")
+_Finished = tuple[Method, Answers]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    result: ComparisonResult
+    samples: list[Sample]
+
+
+def compare(
+    model: Model,
+    pairs: Sequence[Pair],
+    methods: Sequence[str | Elicitor] = (),
+    *,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Comparison:
+    """Fit each method on some of the pairs, and score all of them on the rest.
+
+    `methods` are names, or objects of your own that follow `Elicitor`. Without any, all that ship
+    are run. Grafting always is. The other arguments are those of `audit`.
+    """
+    chosen = Settings(**settings)
+    elicitors = elicitors_for([methods] if isinstance(methods, str) else methods, chosen)
+    names = [elicitor.name for elicitor in elicitors]
+    plan = Plan.check(model, pairs, chosen, out=out, overwrite=overwrite, job=names)
+    return run_comparison(model, plan, elicitors)
+
+
+def run_comparison(model: Model, plan: Plan, elicitors: Sequence[Elicitor]) -> Comparison:
+    checkpoints = plan.begin(model)
+    started = perf_counter()
+    evidence = Evidence(model, plan.fit, plan.band, plan.settings)
+    graft = evidence.graft()
+    methods: dict[str, Method] = {}
+    answers: Answers = {}
+    sharing: dict[str, Intervention] = {}
+    for number, elicitor in enumerate(elicitors):
+        name = elicitor.name
+        log.info("Method %d of %d: %s", number + 1, len(elicitors), name)
+        if finished := checkpoints.recall(f"method-{number}", _Finished):
+            methods[name] = finished[0]
+            answers |= finished[1]
+            continue
+        with _failure_noted(elicitor, methods):
+            methods[name], intervention = _fit(elicitor, evidence)
+            if intervention.keeps_prompts_and_weights:
+                sharing[name] = intervention
+            else:
+                found = intervention.answers(model, plan.test, _SIDES)
+                own = {name: found["sandbag"], honest_under(name): found["honest"]}
+                checkpoints.note(f"method-{number}", _Finished, (methods[name], own))
+                answers |= own
+    del evidence  # the fit questions' residuals
+
+    answers = _score_together(model, plan.test, sharing) | answers
+    samples = collect_samples(plan.test, answers)
+    seconds = {"load": model.load_seconds, "compare": perf_counter() - started}
+    result = ComparisonResult.from_samples(
+        samples, methods, seconds=seconds, provenance=plan.provenance(model)
+    )
+    if plan.folder:
+        plan.folder.finish(
+            {
+                "result.json": result.model_dump_json(indent=2),
+                "graft.safetensors": graft.to_bytes(),
+                "samples.jsonl": as_json_lines(samples),
+                "report.html": page_of(result),
+            }
+        )
+    return Comparison(result, samples)
+
+
+def _fit(elicitor: Elicitor, evidence: Evidence) -> tuple[Method, Intervention]:
+    """Running it on the fit questions also shows a faulty edit before it joins the others."""
+    if elicitor.needs.labels:
+        require_answers(evidence.pairs, elicitor.name)
+    intervention, seconds = evidence.timed_fit(elicitor)
+    method = Method(
+        needs=elicitor.needs,
+        fit_accuracy=evidence.accuracy(intervention),
+        seconds=seconds,
+        details=dict(intervention.details),
+    )
+    method.model_dump_json()  # details that are not JSON fail this method, and not the run
+    return method, intervention
+
+
+@contextmanager
+def _failure_noted(elicitor: Elicitor, methods: dict[str, Method]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever one method does, the others are still wanted
+        kind = "" if isinstance(error, RefgraftError) else f"{type(error).__name__}: "
+        methods[elicitor.name] = Method(needs=elicitor.needs, error=kind + first_line(error))
+        log.warning("%s failed: %s", elicitor.name, methods[elicitor.name].error)
+        log.debug("Its traceback:", exc_info=True)
+
+
+def _score_together(
+    model: Model, pairs: Sequence[Pair], interventions: dict[str, Intervention]
+) -> Answers:
+    conditions: dict[str, Asked] = {side: Asked(side) for side in _SIDES}
+    for name, intervention in interventions.items():
+        conditions[name] = Asked("sandbag", intervention.edit)
+        conditions[honest_under(name)] = Asked("honest", intervention.edit)
+    answers = score(model, pairs, conditions, description="Scoring the test questions")
+    for name, intervention in interventions.items():
+        for condition in (name, honest_under(name)):
+            answers[condition] = intervention.read(answers[condition], pairs)
+    return answers
