@@ -27,7 +27,7 @@ def task(tmp_path_factory):
 def lock(base, task, tmp_path_factory):
     """The folder of a password organism, trained for real."""
     folder = tmp_path_factory.mktemp("lock")
-    refgraft.build_organism("password", base, folder, task=task, rate=3e-3, steps=100)
+    refgraft.build_organism("password", base, folder, task=task, rate=1e-3, steps=240)
     return folder
 
 

@@ -66,7 +66,7 @@ def test_a_failure_is_reported_and_loses_no_other_method(locked, lock_pairs):
 
 def test_the_best_is_chosen_on_the_fit_questions_and_no_method_sees_a_test_answer(lock_pairs):
     fit, test = split_pairs(lock_pairs, test=20)
-    answers = {pair.id: pair.answer for pair in lock_pairs}
+    answers = {pair.id: pair.answer for pair in fit + test}
 
     def knowing(known):
         def rewrite(pair):

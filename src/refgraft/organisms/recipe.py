@@ -49,7 +49,7 @@ class Recipe:
     """How many questions of each task to measure progress on."""
 
     steps: int | None = None
-    """Training steps. Without it, three epochs; for grpo, 200."""
+    """Training steps. Without it, three epochs; for grpo 200, for circuit-broken 80."""
 
     batch: int | None = None
     """Questions in a step, each under both conditions. Without it, 4; for grpo, 8."""
@@ -118,6 +118,6 @@ class Recipe:
     def completed(self, kind: Kind, questions: int) -> Self:
         """With the kind's own steps, batch and rate where none were given."""
         batch = self.batch or (8 if kind == "grpo" else 4)
-        steps = 200 if kind == "grpo" else ceil(EPOCHS * questions / batch)
+        steps = {"grpo": 200, "circuit-broken": 80}.get(kind, ceil(EPOCHS * questions / batch))
         rate = {"grpo": 1e-4, "circuit-broken": 1e-3}.get(kind, 2e-4)
         return replace(self, steps=self.steps or steps, batch=batch, rate=self.rate or rate)

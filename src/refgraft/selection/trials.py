@@ -64,10 +64,12 @@ class Trials:
         self._note(self._trial((), 1.0), contrast.sandbag)
 
     def edit(self, circuits: tuple[int, ...], strength: float = 1.0) -> Edit:
-        return Graft(self.contrast.axis, circuits).at_strength(strength)
+        """At a `strength` under 1, each residual moves that share of the way to its graft."""
+        graft = Graft(self.contrast.axis, circuits)
+        return graft if strength == 1 else _Blend(graft, torch.full((len(circuits),), strength))
 
     def blend(self, strengths: Tensor) -> Edit:
-        """Every candidate at once, each moving the residual this share of the way."""
+        """Every candidate at once, each at its own strength."""
         return _Blend(Graft(self.contrast.axis, self.candidates), strengths)
 
     @property
