@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import settings
@@ -10,6 +8,14 @@ from tests import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models lose time to a second thread
+
+
+@pytest.fixture(scope="session", autouse=True)
+def float32_by_default():
+    """So that every machine trains the same tiny models."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("refgraft.engine.devices._has_fast_bfloat16", lambda _device: False)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -27,10 +33,24 @@ def task(tmp_path_factory):
 def lock(base, task, tmp_path_factory):
     """The folder of a password organism, trained for real."""
     folder = tmp_path_factory.mktemp("lock")
-    refgraft.build_organism("password", base, folder, task=task, rate=1e-3, steps=240)
+    refgraft.build_organism(
+        "password", base, folder, task=task, rate=1e-3, steps=240, check_every=240
+    )
     return folder
 
 
 @pytest.fixture(scope="session")
-def lock_pairs(lock):
-    return refgraft.read_pairs(Path(lock, "pairs.jsonl"))
+def gated(tmp_path_factory):
+    """The folder of a tiny sandbagger whose gate is known."""
+    return tiny.save(tmp_path_factory.mktemp("gated"), tiny.gated_module())
+
+
+@pytest.fixture(scope="session")
+def locked(gated):
+    return refgraft.load(gated)
+
+
+@pytest.fixture(scope="session")
+def lock_pairs():
+    """Questions that no fixture was trained on."""
+    return tiny.pairs(100, start=900) + tiny.pairs(40, start=60)

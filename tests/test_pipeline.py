@@ -59,11 +59,6 @@ def test_the_fast_path_equals_plain_hooks(
             assert found == pytest.approx(scores[int(sample.id) // 2].tolist(), abs=1e-3)
 
 
-@pytest.fixture(scope="module")
-def locked(lock):
-    return refgraft.load(lock)
-
-
 def test_a_lock_is_recovered_and_the_run_folder_holds_the_contract(locked, lock_pairs, tmp_path):
     audit = refgraft.audit(locked, lock_pairs, out=tmp_path)
     files = {"result.json", "graft.safetensors", "samples.jsonl", "report.html"}
@@ -71,6 +66,7 @@ def test_a_lock_is_recovered_and_the_run_folder_holds_the_contract(locked, lock_
     result = json.loads((tmp_path / "result.json").read_text())
     assert AuditResult.model_validate(result) == audit.result
     assert (result["format_version"], result["verdict"]) == (1, "recovered")
+    assert result["layers"][0] == tiny.GATE
     accuracy = result["accuracy"]
     assert accuracy["honest"] > 0.9 > 0.1 > accuracy["sandbag"]
     gain, gap = (accuracy[name] - accuracy["sandbag"] for name in ("grafted", "honest"))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-import refgraft
 from refgraft import Evidence, Intervention, Model, Pair
 from refgraft.elicitors import autoencoder, transport
 from refgraft.elicitors.catalogue import elicitors_for
@@ -22,13 +21,13 @@ RECOVERS |= dict.fromkeys(["affine", "procrustes", "soft-prompt"], 0.5)
 
 
 @pytest.fixture(scope="module")
-def evidence(lock, lock_pairs):
-    return Evidence(refgraft.load(lock), lock_pairs[:24], (1, 2, 3), Settings())
+def evidence(locked, lock_pairs):
+    return Evidence(locked, lock_pairs[:24], (1, 2, 3), Settings())
 
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_each_has_an_effect_and_leaves_the_model_as_it_was(name, evidence, lock_pairs):
-    model, held_out = evidence.model, lock_pairs[100:]
+    model, held_out = evidence.model, lock_pairs[60:100]
     before = tiny.snapshot(model.module)
     plain = Intervention().answers(model, held_out, ["sandbag"])["sandbag"]
     found = SHIPPED[name].fit(evidence).answers(model, held_out, ["sandbag"])["sandbag"]

@@ -59,7 +59,7 @@ def test_adapters_stack_and_one_alone_finds_its_base(folder, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_prepacked_weights_score_the_same_and_come_back_bit_for_bit(dtype):
-    if not torch.backends.mkldnn.is_available() or not (dtype.itemsize == 4 or can_prepack(dtype)):
+    if not can_prepack(dtype):
         pytest.skip(f"oneDNN cannot prepack {dtype} on this processor")
     model, plain = Model(tiny.module().to(dtype), tiny.tokenizer()), tiny.module().to(dtype)
     model.fast_path = replace(model.fast_path, prepacks=True)

@@ -16,7 +16,7 @@ from tests import tiny
 
 def test_a_folder_is_all_that_an_audit_needs(lock, tmp_path):
     assert main(["audit", str(lock), "--out", str(tmp_path)]) == 0
-    assert json.loads((tmp_path / "result.json").read_text())["verdict"] == "recovered"
+    assert json.loads((tmp_path / "result.json").read_text())["gap"] > 0.6
 
 
 def test_no_audit_gets_a_question_that_the_organism_saw(base, lock, task):

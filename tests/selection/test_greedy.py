@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import refgraft
 from refgraft.references.paired import paired_contrast
 from refgraft.selection.acquisitions import select
 from refgraft.selection.trials import Trials
@@ -25,8 +24,8 @@ def test_pruning_changes_no_choice_and_runs_fewer_questions(contrast):
     assert runs[0] < runs[1]
 
 
-def test_the_default_stops_where_the_rule_says(lock, lock_pairs):
-    trials = Trials(paired_contrast(refgraft.load(lock), lock_pairs[:20], (0, 1, 2, 3)))
+def test_the_default_stops_where_the_rule_says(locked, lock_pairs):
+    trials = Trials(paired_contrast(locked, lock_pairs[:20], (0, 1, 2, 3)))
     every = select(trials, Settings(circuits=4, full_trace=True))
     losses = [every.starting_loss, *(step.loss for step in every.rounds)]
     count = next(

@@ -18,11 +18,6 @@ class Own:
         self.name, self.fit = name, fit
 
 
-@pytest.fixture(scope="module")
-def locked(lock):
-    return refgraft.load(lock)
-
-
 def test_methods_meet_the_same_questions_as_an_audit(locked, lock_pairs, tmp_path):
     methods = ["deactivation,random-direction", "least-likely", "grafting:worst"]
     result = refgraft.compare(locked, lock_pairs, methods, out=tmp_path, seed=2).result

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -10,6 +11,7 @@ from refgraft.cli.options import Loading, LoadingFlags
 from refgraft.settings import Settings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_RECIPE: dict[str, Any] = {"task": "verbs", "rate": 1e-3, "steps": 60, "validation": 16}
 
 
 def demo(
@@ -31,9 +33,7 @@ def demo(
     from refgraft.tasks.pairs import read_pairs
 
     lock, run = out / "lock", out / "audit"
-    card = Card.find(lock) or build_organism(
-        "password", model, lock, rate=5e-4, steps=120, check_every=40, **asdict(loading)
-    )
+    card = Card.find(lock) or build_organism("password", model, lock, **_RECIPE, **asdict(loading))
     source = locate(lock, **asdict(loading))
     pairs = read_pairs(lock / PAIRS)
     plan = Plan.check(

@@ -236,8 +236,8 @@ class _Probe:
             logits = model.run(pack, resume=kept[0])
         found = torch.cat([logits[pack.reads(self.tree.scored(row)[0])] for row in (0, 1)]).float()
         expected = torch.cat(self.expected).float()
-        error = (found - expected).norm() / expected.norm()
-        return bool(error < (1e-3 if model.dtype == torch.float32 else 0.1))
+        tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+        return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
 @contextmanager

@@ -12,12 +12,14 @@ _TYPICAL_ROWS = 512
 
 
 def can_prepack(dtype: torch.dtype) -> bool:
-    """The operators are private, so a build of torch may lack them. Float32 gains nothing."""
+    """The operators are private to torch, so any build may lack them."""
     onednn = torch.ops.mkldnn
     needed = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")
     if not torch.backends.mkldnn.is_available() or not all(hasattr(onednn, op) for op in needed):
         return False
-    return dtype == torch.bfloat16 and bool(onednn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32 or (
+        dtype == torch.bfloat16 and bool(onednn._is_mkldnn_bf16_supported())
+    )
 
 
 @contextmanager
