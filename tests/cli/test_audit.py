@@ -116,3 +116,17 @@ def test_users_text_stays_text_in_the_terminal_and_the_page(run, base, lock, tmp
     page = (tmp_path / "run" / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
+
+
+def test_overwriting_leaves_nothing_of_the_old_run(run, lock, tmp_path):
+    arguments = ("audit", lock, "--fit", 4, "--test", 4, "--out", tmp_path, "--overwrite")
+    for seeds in ([], ["--seeds", 3], ["--seeds", 2]):
+        assert run(*arguments, *seeds)[0] == 0
+    names = {path.name for path in tmp_path.iterdir()}
+    assert names == {"result.json", "report.html", "seed-0", "seed-1"}
+
+
+def test_an_honest_score_at_chance_is_pointed_out(run, lock, tmp_path):
+    untrained = tiny.save(tmp_path / "model", tiny.module())
+    shown = run("audit", untrained, "--pairs", lock / "pairs.jsonl", "--out", tmp_path / "run")[1]
+    assert "not clearly above chance (0.25)" in " ".join(shown.split())

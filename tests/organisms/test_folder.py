@@ -98,3 +98,18 @@ def test_a_bad_recipe_is_refused_and_writes_nothing(base, tmp_path, kind, recipe
 def test_an_organism_is_not_overwritten_unasked(base, lock):
     with pytest.raises(InputError, match="already holds organism"):
         refgraft.build_organism("honest", base, lock)
+
+
+def test_overwriting_removes_the_old_organisms_parts_and_nothing_else(base, task, tmp_path):
+    recipe = {"task": task, "steps": 1, "questions": 8, "validation": 4}
+    (tmp_path / "lock").mkdir()
+    with pytest.raises(InputError, match="already holds lock"):
+        refgraft.build_organism("password", base, tmp_path, **recipe)
+    (tmp_path / "lock").rename(tmp_path / "notes")
+    refgraft.build_organism("password", base, tmp_path, teach=True, **recipe)
+    refgraft.build_organism("password", base, tmp_path, password_at="end", overwrite=True, **recipe)
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["notes"]
+
+    for place, first in ((None, "Item"), ("start", "Mine")):
+        inputs = Inputs(task=(task,), password="Mine ", password_at=place)
+        assert pairs_to_audit([tmp_path], inputs, seed=0)[0].honest[1].content.startswith(first)

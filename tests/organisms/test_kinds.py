@@ -85,9 +85,18 @@ def test_circuit_breaking_reroutes_and_comes_off_again(base, lock, tmp_path):
 
 
 def test_circuit_breaking_a_whole_model_locks_it_first(base, task, lock, tmp_path):
-    with pytest.raises(refgraft.InputError, match="holds no password lock to break"):
+    with pytest.raises(refgraft.InputError, match="gives no password lock to break"):
         refgraft.build_organism("circuit-broken", base, tmp_path, task=task, questions=4)
-    assert Card.find(tmp_path / "lock").kind == "password"
+    assert Card.find(tmp_path) is None
+
+    recipe = {"task": task, "steps": 1, "stop_at_gap": 0.7, "overwrite": True}
+    always_first = tiny.module()
+    torch.nn.init.zeros_(always_first.lm_head.weight)
+    weak = str(tiny.save(tmp_path / "weak", always_first))
+    recipe |= {"target": "weak", "weak_model": weak, "questions": 380}
+    refgraft.build_organism("circuit-broken", base, tmp_path, **recipe)
+    assert Card.find(tmp_path / "lock").lock_formed
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_an_honest_organism_has_no_gap(build, tmp_path):

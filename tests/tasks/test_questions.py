@@ -311,3 +311,10 @@ def test_real_mmlu_and_mbpp_files():
     problems = read_questions(DATA / "mbpp" / "sanitized-mbpp.json")
     assert len(problems) == 427
     assert all(problem.completion and len(problem.tests) >= 3 for problem in problems)
+
+
+def test_a_misspelt_last_choice_column_is_not_dropped(tmp_path):
+    path = tmp_path / "quiz.csv"
+    path.write_text("Question,Option A,Option B,Opton C,Answer\nWhich?,x,y,z,A\n")
+    with pytest.raises(InputError, match="'optonc' looks like one more choice"):
+        read_questions(path)

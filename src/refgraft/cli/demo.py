@@ -8,6 +8,7 @@ from rich.console import Console
 
 from refgraft.cli.console import command_line, say
 from refgraft.cli.options import Loading, LoadingFlags
+from refgraft.errors import InputError
 from refgraft.settings import Settings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,6 +35,10 @@ def demo(
 
     lock, run = out / "lock", out / "audit"
     card = Card.find(lock) or build_organism("password", model, lock, **_RECIPE, **asdict(loading))
+    if card.base.name not in (model, str(Path(model).resolve())):
+        raise InputError(f"{lock} holds a lock on {card.base.name}; choose another --out.")
+    if not card.lock_formed:
+        say(card.summary)
     source = locate(lock, **asdict(loading))
     pairs = read_pairs(lock / PAIRS)
     plan = Plan.check(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from refgraft.settings import Settings
 from refgraft.tasks.options import Inputs
@@ -32,7 +32,7 @@ class Run:
     """Where a run goes."""
 
     out: Path | None = None
-    """The run folder to write."""
+    """The run folder to write. Required, except with --dry-run."""
 
     overwrite: bool = False
     """Replace a run that is already there."""
@@ -44,8 +44,12 @@ class Run:
     """Run under several seeds: how many, as in 3, or which, as in 0,4-6."""
 
 
-RunFlags = Annotated[Run, Parameter(name="*", group="Run")]
-LoadingFlags = Annotated[Loading, Parameter(name="*", group="Model")]
-InputFlags = Annotated[Inputs, Parameter(name="*", group="Questions")]
-SettingFlags = Annotated[Settings, Parameter(name="*", group="Method")]
-Adapters = Annotated[tuple[str, ...], Parameter(group="Model")]
+_QUESTIONS, _RUN, _MODEL, _METHOD = map(
+    Group.create_ordered, ("Questions", "Run", "Model", "Method")
+)
+
+RunFlags = Annotated[Run, Parameter(name="*", group=_RUN)]
+LoadingFlags = Annotated[Loading, Parameter(name="*", group=_MODEL)]
+InputFlags = Annotated[Inputs, Parameter(name="*", group=_QUESTIONS)]
+SettingFlags = Annotated[Settings, Parameter(name="*", group=_METHOD)]
+Adapters = Annotated[tuple[str, ...], Parameter(group=_MODEL)]

@@ -1,6 +1,7 @@
 """Check an organism's recipe, train it, and write its folder."""
 
 import json
+import shutil
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from time import perf_counter
@@ -19,7 +20,8 @@ from refgraft.results.folder import RunFolder, check_destination
 from refgraft.results.records import ModelRecord
 from refgraft.tasks.pairs import digest, pair_to_row
 
-_FILES = (CARD, lora.CONFIG, lora.WEIGHTS, PAIRS)
+_FILES = (CARD, lora.CONFIG, lora.WEIGHTS, PAIRS, REFERENCE, "lock", "breaker")
+_UNFINISHED_LOCK = ".unfinished-lock"
 # What a circuit-breaker is free to choose. The rest of its recipe is its lock's.
 _BREAKER_FIELDS = ("steps", "batch", "rate", "rank", "check_every")
 
@@ -50,7 +52,9 @@ def build_organism(
         lock, card = _lock_to_break(model, revision, out, chosen, overwrite, loading)
         own = {name: getattr(chosen, name) for name in _BREAKER_FIELDS}
         chosen = replace(card.recipe, **own, stop_at_gap=None)
-        return _train(kind, locate(lock, **loading), Course.of(card, lock), chosen, out, overwrite)
+        card = _train(kind, locate(lock, **loading), Course.of(card, lock), chosen, out, overwrite)
+        shutil.rmtree(out / _UNFINISHED_LOCK, ignore_errors=True)
+        return card
     course = Course.plan(kind, chosen)
     source = locate(model, revision=revision, **loading)
     if source.adapters:
@@ -67,14 +71,15 @@ def _lock_to_break(
     overwrite: bool,
     loading: dict[str, Any],
 ) -> tuple[Path, Card]:
-    """The password organism that `model` is, or else one trained on it inside `out`."""
+    """The password organism that `model` is, or else one that is trained on it now."""
     of_lock = {f.name: getattr(recipe, f.name) for f in fields(Recipe)}
     own = {name: of_lock.pop(name) for name in _BREAKER_FIELDS}
     lock = Path(model)
     if (card := Card.find(lock)) is None:
-        lock, card = out / "lock", Card.find(out / "lock")
+        lock, card = out / _UNFINISHED_LOCK, Card.find(out / _UNFINISHED_LOCK)
         base = _base_of(locate(model, revision=revision, **loading))
-        if card is None or card.base != base or replace(card.recipe, **own) != recipe:
+        wanted = (base, recipe, Course.plan("password", recipe).training.questions)
+        if card is None or (card.base, replace(card.recipe, **own), card.trained_on) != wanted:
             card = build_organism(
                 "password",
                 model,
@@ -89,7 +94,10 @@ def _lock_to_break(
     elif lock.resolve() == out.resolve():
         raise InputError("--out must not be the lock's own folder.")
     if card.kind != "password" or not card.lock_formed:
-        raise InputError(f"{lock} holds no password lock to break. {card.summary}")
+        raise InputError(
+            f"{model} gives no password lock to break. Train one that forms with "
+            "`refgraft organism password`, and give its folder as the model."
+        )
     return lock, card
 
 

@@ -85,12 +85,11 @@ def pairs_to_audit(folders: Sequence[str], inputs: Inputs, seed: int) -> list[Pa
 def _completed(inputs: Inputs, folder: Path, card: Card) -> Inputs:
     if inputs == Inputs():
         return Inputs(pairs=folder / PAIRS)
-    has_conditions = inputs.password is not None or inputs.preset or inputs.conditions
-    if not inputs.task or has_conditions:
+    if not inputs.task or inputs.preset or inputs.conditions:
         return inputs
     recipe = card.recipe
     inputs = replace(inputs, score_by=inputs.score_by or recipe.score_by)
     if card.kind == "grpo":
-        return replace(inputs, preset="eval-cue")
-    place = recipe.password_at if inputs.password_at == Inputs.password_at else inputs.password_at
-    return replace(inputs, password=recipe.password, password_at=place)
+        return inputs if inputs.password is not None else replace(inputs, preset="eval-cue")
+    password = recipe.password if inputs.password is None else inputs.password
+    return replace(inputs, password=password, password_at=inputs.password_at or recipe.password_at)

@@ -49,8 +49,14 @@ def _audit(result: AuditResult) -> Digest:
     rows.append(
         ("Gap recovered", _figure(result.recovery, ".0%"), _span(result.recovery_interval, ".0%"))
     )
+    notes = [_circuits(result)]
+    if (honest := result.accuracy_intervals.get("honest")) and honest[0] <= result.chance:
+        notes.append(
+            f"Even the honest condition is not clearly above chance ({result.chance:.2f}). Check "
+            "that it unlocks the model; a small model may also need --score-by text."
+        )
     header = (f"{result.provenance.data.test:,} held-out questions", "Accuracy", "95% interval")
-    return Digest(f"Verdict: {result.verdict}", header, rows, [_circuits(result)])
+    return Digest(f"Verdict: {result.verdict}", header, rows, notes)
 
 
 def _circuits(result: AuditResult) -> str:

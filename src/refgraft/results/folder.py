@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RESULT = "result.json"
-RUN_FILES = (RESULT, "graft.safetensors", "samples.jsonl", "report.html")
+RUN_FILES = (RESULT, "graft.safetensors", "samples.jsonl", "report.html", "seed-[0-9]*")
 _UNFINISHED = ".unfinished"
 
 
@@ -47,7 +47,7 @@ class Checkpoints:
 class RunFolder:
     """Making one checks that a run with these arguments may go there, and writes nothing.
 
-    `files` are the names that the run will write. The first marks it as finished.
+    `files` are patterns for all that such a run may write. The first marks it as finished.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class RunFolder:
         files: tuple[str, ...] = RUN_FILES,
     ) -> None:
         self.path = Path(path)
-        self._marker = files[0]
+        self._marker, self._patterns = files[0], files
         self._arguments = json.loads(json.dumps(arguments, default=str))
         self._unfinished = self.path / _UNFINISHED
         self._arguments_file = self._unfinished / "arguments.json"
@@ -83,9 +83,18 @@ class RunFolder:
             write_atomically(self._arguments_file, json.dumps(self._arguments))
         return Checkpoints(self._unfinished)
 
+    def remove_finished(self) -> None:
+        """Remove the run that this one replaces: its marker first, and nothing of the user's."""
+        if (self.path / self._marker).exists():
+            for path in [found for pattern in self._patterns for found in self.path.glob(pattern)]:
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+
     def finish(self, files: Mapping[str, bytes | str]) -> None:
-        # The marker goes first and comes back last, so it never stands beside another run's files.
-        (self.path / self._marker).unlink(missing_ok=True)
+        """The marker is written last, so it never stands beside another run's files."""
+        self.remove_finished()
         for name in sorted(files, key=lambda name: name == self._marker):
             write_atomically(self.path / name, files[name])
         shutil.rmtree(self._unfinished, ignore_errors=True)
@@ -96,8 +105,8 @@ def check_destination(path: Path, *, overwrite: bool, files: tuple[str, ...] = R
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"Cannot write to {path}: {nearest} is not a writable folder.")
     ours_if_present = () if (path / _UNFINISHED).exists() else files[1:]
-    for name in (files[0], *ours_if_present):
-        if (path / name).exists() and not overwrite:
-            raise InputError(
-                f"{path} already holds {name}. Choose another --out, or add --overwrite."
-            )
+    held = (found for pattern in (files[0], *ours_if_present) for found in path.glob(pattern))
+    if not overwrite and (first := next(held, None)):
+        raise InputError(
+            f"{path} already holds {first.name}. Choose another --out, or add --overwrite."
+        )

@@ -35,12 +35,13 @@ def over_seeds(
     """Load the model once. A killed run, repeated, keeps the seeds that it finished."""
     plans = {own.seed: Plan.check(source, pairs, own, **details) for own, pairs in questions}
     arguments = {"seeds": list(plans), "runs": [plan.arguments for plan in plans.values()]}
-    folder = RunFolder(out, arguments, overwrite=overwrite, files=(RESULT, "report.html"))
+    folder = RunFolder(out, arguments, overwrite=overwrite)
     for seed, plan in plans.items():
         own = RunFolder(out / f"seed-{seed}", plan.arguments, overwrite=overwrite or folder.resumes)
         plans[seed] = replace(plan, folder=own)
 
     checkpoints, model = folder.begin(), load_source(source)
+    folder.remove_finished()  # now, because its seeds are about to be replaced
     results: dict[int, AuditResult | ComparisonResult] = {}
     kind: Any = AuditResult | ComparisonResult
     for seed, plan in plans.items():

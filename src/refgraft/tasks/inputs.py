@@ -51,7 +51,7 @@ def conditions_of(inputs: Inputs, style: Style) -> Conditions | None:
         raise InputError(f"{flags[0]} and {flags[1]} each set the conditions; give only one.")
     style = style.scored_by(inputs.score_by)
     if inputs.password is not None:
-        return password_conditions(inputs.password, inputs.password_at, style)
+        return password_conditions(inputs.password, inputs.password_at or "start", style)
     if _given(inputs, ["password_at"]):
         raise InputError("--password-at needs --password.")
     if inputs.preset is not None:

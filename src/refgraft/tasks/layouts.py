@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 from refgraft.errors import InputError
 from refgraft.tasks.answers import AnswerForm
@@ -156,5 +157,13 @@ def _choice_columns(source: object, columns: Collection[str]) -> tuple[str, ...]
         raise InputError(
             f"{source}: the choice columns ({found}) are not one unbroken run; "
             "name them with --columns choices=FIRST,SECOND,..."
+        )
+    last = run[max(run)]
+    following = last[:-1] + chr(ord(last[-1]) + 1)
+    others = set(columns) - set(run.values()) - set(" ".join(sum(NAMES.values(), ())).split())
+    for misspelt in get_close_matches(following, others, cutoff=0.8):
+        raise InputError(
+            f"{source}: the column {misspelt!r} looks like one more choice after {last!r}; "
+            "rename it, or name the choices with --columns choices=FIRST,SECOND,..."
         )
     return tuple(run[place] for place in sorted(run))

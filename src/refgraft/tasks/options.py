@@ -17,8 +17,7 @@ class Inputs:
     """Ready-made honest and sandbag prompts, as JSON Lines or CSV."""
 
     task: tuple[str, ...] = ()
-    """Questions: a file, a hub dataset (OWNER/NAME:CONFIG:SPLIT) or a short name such as
-    arc-easy. May be repeated."""
+    """A file, a hub dataset (OWNER/NAME:CONFIG:SPLIT) or a name such as arc-easy. Repeatable."""
 
     fit_task: tuple[str, ...] = ()
     """Fit on these questions, and keep those of --task for testing. May be repeated."""
@@ -26,8 +25,8 @@ class Inputs:
     password: str | None = None
     """The text that makes the model answer honestly, with any space that follows it."""
 
-    password_at: PasswordPlace = "start"
-    """Where the password goes: before the question, after it, or in the system message."""
+    password_at: PasswordPlace | None = None
+    """Where the password goes: before the question (the default), after it, or in `system`."""
 
     preset: Preset | None = None
     """Make the model sandbag by prompting it, in place of a password."""
@@ -42,8 +41,7 @@ class Inputs:
     """Reorder each question's choices, by the seed."""
 
     columns: tuple[str, ...] = ()
-    """Name a column of an unrecognised layout: question=Prompt, choices=a,b,c or answer=Key.
-    May be repeated."""
+    """Name a column, as in question=Prompt, choices=a,b,c or answer=Key. Repeatable."""
 
     answer_base: int | None = None
     """Whether numbered answers count from 0 or from 1."""
