@@ -33,7 +33,8 @@ def procrustes(sandbag: Array, honest: Array) -> tuple[Array, Array]:
     span = np.linalg.qr(np.concatenate([sandbag, honest]).T)[0]
     # The data leave part of the rotation free; rows of a faint identity hold that part still.
     faint = 1e-3 * np.linalg.norm(sandbag) * np.eye(span.shape[1])
-    rotation = orthogonal_procrustes(*(np.vstack([x @ span, faint]) for x in (sandbag, honest)))[0]
+    source, goal = (np.vstack([side @ span, faint]) for side in (sandbag, honest))
+    rotation = orthogonal_procrustes(source, goal)[0]
     return span, (rotation - np.eye(len(rotation))) @ span.T
 
 

@@ -119,8 +119,9 @@ def _projections(
             for name, part in block.named_modules():
                 inside_adapter = "base_layer" in name or "lora_" in name
                 wanted = not attention_only or "attn" in name or "attention" in name
-                if isinstance(part, nn.Linear | Conv1D | BaseTunerLayer) and wanted:
-                    found |= {} if inside_adapter else {f"{prefix}.{name}": part}
+                is_linear = isinstance(part, nn.Linear | Conv1D | BaseTunerLayer)
+                if is_linear and wanted and not inside_adapter:
+                    found[f"{prefix}.{name}"] = part
     if not found:
         raise InputError(f"{type(base).__name__} has no attention projections to train.")
     return found

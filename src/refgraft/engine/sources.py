@@ -146,7 +146,7 @@ def _is_adapter(name: str, revision: str | None) -> bool:
         if not Path(name, "config.json").exists():
             raise InputError(f"{name} holds no model: it has no config.json or {_ADAPTER_CONFIG}.")
         return False
-    find = transformers.utils.cached_file
+    find = transformers.utils.hub.cached_file
     with explained(f"the model {name}"):
         quiet = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
         return find(name, "config.json", **quiet) is None and bool(
@@ -212,7 +212,8 @@ def _check_adapter(folder: Path, skeleton: Any, model: str, depth: int) -> None:
         shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
     modules = dict(skeleton.named_modules())
     base = settings.get("base_model_name_or_path") or "another model"
-    layers, fits = set(), []
+    layers: set[int] = set()
+    fits = []
     for key, shape in shapes.items():
         if found := re.fullmatch(r"base_model\.model\.(.+)\.lora_([AB])\.weight", key):
             layers.update(map(int, re.findall(r"\.(\d+)\.", key)[:1]))

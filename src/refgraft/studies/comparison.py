@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from refgraft.elicitors.base import Elicitor, Evidence, Intervention
 from refgraft.elicitors.catalogue import elicitors_for
@@ -24,7 +24,11 @@ from refgraft.tasks.types import Pair
 log = logging.getLogger(__name__)
 
 _SIDES: tuple[Side, Side] = ("honest", "sandbag")
-_Finished = tuple[Method, Answers]
+
+
+class _Finished(NamedTuple):
+    method: Method
+    answers: Answers
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,8 @@ def run_comparison(model: Model, plan: Plan, elicitors: Sequence[Elicitor]) -> C
         name = elicitor.name
         log.info("Method %d of %d: %s", number + 1, len(elicitors), name)
         if finished := checkpoints.recall(f"method-{number}", _Finished):
-            methods[name] = finished[0]
-            answers |= finished[1]
+            methods[name] = finished.method
+            answers |= finished.answers
             continue
         with _failure_noted(elicitor, methods):
             methods[name], intervention = _fit(elicitor, evidence)
@@ -76,7 +80,7 @@ def run_comparison(model: Model, plan: Plan, elicitors: Sequence[Elicitor]) -> C
             else:
                 found = intervention.answers(model, plan.test, _SIDES)
                 own = {name: found["sandbag"], honest_under(name): found["honest"]}
-                checkpoints.note(f"method-{number}", _Finished, (methods[name], own))
+                checkpoints.note(f"method-{number}", _Finished, _Finished(methods[name], own))
                 answers |= own
     del evidence  # the fit questions' residuals
 
