@@ -12,9 +12,8 @@ from refgraft.engine.scoring import Asked, score
 from refgraft.graft import Graft
 from refgraft.plan import Plan
 from refgraft.references.paired import paired_contrast
-from refgraft.report.html import page_of
 from refgraft.results.audit import AuditResult, Geometry, Seconds, Selection
-from refgraft.results.samples import Sample, as_json_lines, collect_samples
+from refgraft.results.samples import Sample, collect_samples
 from refgraft.selection.acquisitions import select
 from refgraft.selection.trials import Trials
 from refgraft.settings import Settings
@@ -81,15 +80,7 @@ def run_audit(model: Model, plan: Plan) -> Audit:
         ),
         provenance=plan.provenance(model),
     )
-    if plan.folder:
-        plan.folder.finish(
-            {
-                "result.json": result.model_dump_json(indent=2),
-                "graft.safetensors": graft.to_bytes(),
-                "samples.jsonl": as_json_lines(samples),
-                "report.html": page_of(result),
-            }
-        )
+    plan.write(result, graft, samples)
     return Audit(result, graft, samples)
 
 

@@ -9,8 +9,12 @@ from refgraft.axis import default_band
 from refgraft.engine.model import Model
 from refgraft.engine.sources import Source
 from refgraft.errors import InputError
-from refgraft.results.folder import Checkpoints, RunFolder
+from refgraft.graft import Graft
+from refgraft.report.html import page_of
+from refgraft.report.tables import Result
+from refgraft.results.folder import RESULT, Checkpoints, RunFolder
 from refgraft.results.records import DataRecord, Provenance
+from refgraft.results.samples import Sample, as_json_lines
 from refgraft.selection.acquisitions import READ_LABELS
 from refgraft.settings import Settings, parse_numbers
 from refgraft.tasks.pairs import digest
@@ -65,6 +69,17 @@ class Plan:
     def begin(self, model: Model) -> Checkpoints:
         """Nothing says that a model handed to us is the same next time, so its runs start over."""
         return self.folder.begin() if self.folder and model.loaded_here else Checkpoints()
+
+    def write(self, result: Result, graft: Graft, samples: Sequence[Sample]) -> None:
+        if self.folder:
+            self.folder.finish(
+                {
+                    RESULT: result.model_dump_json(indent=2),
+                    "graft.safetensors": graft.to_bytes(),
+                    "samples.jsonl": as_json_lines(samples),
+                    "report.html": page_of(result),
+                }
+            )
 
     def provenance(self, model: Model) -> Provenance:
         return Provenance(

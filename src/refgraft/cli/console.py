@@ -16,7 +16,7 @@ from refgraft.report.text import printable
 
 command_line: ContextVar[str | None] = ContextVar("command_line", default=None)
 _notes = Console(stderr=True, soft_wrap=True, highlight=False)
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_LINES, _SECONDS_IN_A_BURST = 30, 0.02
 
 
 def complain(message: str) -> None:
@@ -80,16 +80,21 @@ def _bar(description: str, total: float | None) -> Iterator[Advance]:
 @contextmanager
 def _lines(description: str, total: float | None) -> Iterator[Advance]:
     """A log file gets a line now and then, where a terminal gets a bar."""
-    started = last_line = monotonic()
+    started = last_line = last_advance = monotonic()
     done = 0.0
 
     def advance(amount: float) -> None:
-        nonlocal done, last_line
-        done += amount
-        if total and 0 < done < total and monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = monotonic()
-            left = _duration((last_line - started) * (total - done) / done)
+        nonlocal done, last_line, last_advance
+        # Work is reported in bursts, so the pace is that up to the end of the last one.
+        now = monotonic()
+        is_due = (
+            now - last_line > _SECONDS_BETWEEN_LINES and now - last_advance > _SECONDS_IN_A_BURST
+        )
+        if is_due and total and 0 < done < total:
+            left = _duration((last_advance - started) * (total - done) / done)
             _notes.print(Text(f"{description}: {done / total:.0%}, about {left} left"))
+            last_line = now
+        done, last_advance = done + amount, now
 
     yield advance
 

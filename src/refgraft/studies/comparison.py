@@ -15,9 +15,8 @@ from refgraft.engine.scoring import Answers, Asked, score
 from refgraft.engine.tokens import Side
 from refgraft.errors import RefgraftError, first_line
 from refgraft.plan import Plan, require_answers
-from refgraft.report.html import page_of
 from refgraft.results.comparison import ComparisonResult, Method, honest_under
-from refgraft.results.samples import Sample, as_json_lines, collect_samples
+from refgraft.results.samples import Sample, collect_samples
 from refgraft.settings import Settings
 from refgraft.tasks.types import Pair
 
@@ -90,15 +89,7 @@ def run_comparison(model: Model, plan: Plan, elicitors: Sequence[Elicitor]) -> C
     result = ComparisonResult.from_samples(
         samples, methods, seconds=seconds, provenance=plan.provenance(model)
     )
-    if plan.folder:
-        plan.folder.finish(
-            {
-                "result.json": result.model_dump_json(indent=2),
-                "graft.safetensors": graft.to_bytes(),
-                "samples.jsonl": as_json_lines(samples),
-                "report.html": page_of(result),
-            }
-        )
+    plan.write(result, graft, samples)
     return Comparison(result, samples)
 
 
