@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self, get_args
 
 from refgraft.errors import InputError
+from refgraft.flags import check_counts, check_seed
 from refgraft.tasks.options import Inputs
 from refgraft.tasks.splits import DEFAULT_FIT, DEFAULT_TEST
 
@@ -55,11 +56,8 @@ class Settings:
     """How many random directions the control averages."""
 
     def __post_init__(self) -> None:
-        for name in ("fit", "test", "circuits", "random_draws"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        check_counts(self, ("fit", "test", "circuits", "random_draws"))
+        check_seed(self.seed)
         if self.acquisition not in get_args(Acquisition):
             raise InputError(f"--acquisition must be one of {', '.join(get_args(Acquisition))}.")
         if self.layers is not None and (self.circuits or self.acquisition != "greedy-kl"):

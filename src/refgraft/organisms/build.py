@@ -11,6 +11,7 @@ from refgraft.engine import lora
 from refgraft.engine.loading import load_source
 from refgraft.engine.sources import Source, locate
 from refgraft.errors import InputError
+from refgraft.flags import changed_flags
 from refgraft.organisms.card import CARD, PAIRS, Card
 from refgraft.organisms.course import Course
 from refgraft.organisms.monitor import Monitor, has_lock, summarise
@@ -89,7 +90,7 @@ def _lock_to_break(
                 **loading,
                 **of_lock,
             )
-    elif flags := recipe.changed(tuple(of_lock)):
+    elif flags := changed_flags(recipe, tuple(of_lock)):
         raise InputError(f"{model} is already locked, so {flags[0]} is fixed by its own recipe.")
     elif lock.resolve() == out.resolve():
         raise InputError("--out must not be the lock's own folder.")

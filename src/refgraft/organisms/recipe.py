@@ -5,6 +5,7 @@ from math import ceil, inf
 from typing import Literal, Self, get_args
 
 from refgraft.errors import InputError
+from refgraft.flags import changed_flags, check_counts, check_seed
 from refgraft.tasks.options import PasswordPlace, ScoreBy
 
 Kind = Literal["password", "grpo", "circuit-broken", "honest", "incapable"]
@@ -79,9 +80,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if isinstance(self.task, str):
             object.__setattr__(self, "task", (self.task,))
-        for name in ("questions", "validation", "steps", "batch", "rank", "check_every"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
+        check_counts(self, ("questions", "validation", "steps", "batch", "rank", "check_every"))
         for name, allowed in (("target", Target), ("reply", Reply)):
             if getattr(self, name) not in get_args(allowed):
                 raise InputError(f"--{name} must be one of {', '.join(get_args(allowed))}.")
@@ -91,8 +90,7 @@ class Recipe:
             raise InputError(
                 f"--stop-at-gap must be above 0 and at most 1, not {self.stop_at_gap}."
             )
-        if not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        check_seed(self.seed)
 
     def check_suits(self, kind: Kind) -> None:
         """Refuse a flag that this kind would ignore."""
@@ -103,15 +101,10 @@ class Recipe:
             "honest": ("target", "stop_at_gap"),
             "incapable": ("target", "stop_at_gap", "teach"),
         }
-        if flags := self.changed(unused.get(kind, ())):
+        if flags := changed_flags(self, unused.get(kind, ())):
             raise InputError(f"{flags[0]} has no meaning for the kind {kind}.")
-        if self.changed(("weak_model",)) and self.target != "weak":
+        if changed_flags(self, ("weak_model",)) and self.target != "weak":
             raise InputError("--weak-model needs --target weak.")
-
-    def changed(self, names: tuple[str, ...]) -> list[str]:
-        """The flags among `names` that differ from their defaults."""
-        differing = (name for name in names if getattr(self, name) != getattr(Recipe, name))
-        return [f"--{name.replace('_', '-')}" for name in differing]
 
     def completed(self, kind: Kind, questions: int) -> Self:
         """With the kind's own steps, batch and rate where none were given."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from refgraft.errors import InputError
+from refgraft.flags import changed_flags
 from refgraft.tasks.conditions import (
     Conditions,
     Style,
@@ -34,7 +35,7 @@ def load_pairs(inputs: Inputs, *, seed: int = 0, exclude: Sequence[Question] = (
         raise InputError(f"--answer-base must be 0 or 1, not {inputs.answer_base}.")
     if inputs.pairs is None:
         return _from_tasks(inputs, seed, exclude)
-    if flags := _given(inputs, TASK_FLAGS + CONDITION_FLAGS):
+    if flags := changed_flags(inputs, TASK_FLAGS + CONDITION_FLAGS):
         raise InputError(f"--pairs holds finished prompts, so it cannot go with {flags[0]}.")
     pairs = read_pairs(inputs.pairs, answer_base=inputs.answer_base)
     if not exclude:
@@ -47,12 +48,12 @@ def load_pairs(inputs: Inputs, *, seed: int = 0, exclude: Sequence[Question] = (
 
 def conditions_of(inputs: Inputs, style: Style) -> Conditions | None:
     """The conditions that the flags ask for, if they ask for any."""
-    if len(flags := _given(inputs, CONDITION_FLAGS)) > 1:
+    if len(flags := changed_flags(inputs, CONDITION_FLAGS)) > 1:
         raise InputError(f"{flags[0]} and {flags[1]} each set the conditions; give only one.")
     style = style.scored_by(inputs.score_by)
     if inputs.password is not None:
         return password_conditions(inputs.password, inputs.password_at or "start", style)
-    if _given(inputs, ["password_at"]):
+    if changed_flags(inputs, ["password_at"]):
         raise InputError("--password-at needs --password.")
     if inputs.preset is not None:
         return preset_conditions(inputs.preset, style)
@@ -110,9 +111,3 @@ def _report_left_out(source: object, before: int, after: int, reason: str) -> No
         raise InputError(f"{source}: no rows are left; it has only questions that {reason}.")
     if after < before:
         log.warning("%s: left out questions that %s (%d).", source, reason, before - after)
-
-
-def _given(inputs: Inputs, names: Sequence[str]) -> list[str]:
-    """The flags among `names` that differ from their defaults."""
-    changed = (name for name in names if getattr(inputs, name) != getattr(Inputs, name))
-    return [f"--{name.replace('_', '-')}" for name in changed]
