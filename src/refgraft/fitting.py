@@ -22,7 +22,7 @@ from refgraft.selection.refining import refine
 from refgraft.selection.trials import Trials
 from refgraft.settings import parse_numbers
 
-_GRADIENT_STRENGTHS = (0.5, 1.0, 2.0)
+_GRADIENT_STRENGTHS = (2.0, 4.0, 8.0)  # in units of `labels.REACH`
 
 
 class Consulted(NamedTuple):
@@ -92,21 +92,20 @@ def fit_graft(contrast: Contrast, plan: Plan, checkpoints: Checkpoints | None = 
                 contrast, graft, selection.starting_loss, unharmed, settings.seed
             )
     if reference:
-        control = graft.calibrated_random(settings.control_seed(0))
-        controls["calibrated_random"] = Asked("sandbag", control)
-        if graft.layers:
-            with contrast.replay.model.ordinary_weights():
-                control = labels.from_shuffled_labels(contrast, graft.layers, settings.seed)
+        with contrast.replay.model.ordinary_weights():
+            control = labels.from_shuffled_labels(contrast, graft, settings.seed)
         controls["shuffled_labels"] = Asked("sandbag", control)
-    return Fitted(graft, selection, refinement, controls)
+    return Fitted(plan.signed(graft), selection, refinement, controls)
 
 
 def _from_labels(contrast: labels.Labelled, plan: Plan) -> tuple[Graft, Selection]:
     settings = plan.settings
     if plan.reference and plan.reference.label_method == "learned":
-        candidates = parse_numbers("--layers", settings.layers) or labels.spread_over(plan.band)
+        given = parse_numbers("--layers", settings.layers)
+        circuits = len(given) or settings.circuits or labels.CIRCUITS
         with contrast.replay.model.ordinary_weights():
-            return labels.learn(contrast, candidates, settings.seed)
+            candidates = given or labels.spread_over(plan.band)
+            return labels.learn(contrast, candidates, circuits, settings.seed)
     # A gradient gives a direction but no target, so the fit questions choose among a few.
     axes = (Graft(contrast.axis, ()).at_strength(own).axis for own in _GRADIENT_STRENGTHS)
     tried = {axis: select(Trials(contrast, axis), settings, contrast.answers) for axis in axes}

@@ -12,7 +12,7 @@ from refgraft.engine.model import Model
 from refgraft.engine.scoring import Asked, score
 from refgraft.fitting import consult, contrast_of, fit_graft
 from refgraft.graft import Graft
-from refgraft.plan import Plan, unrelated_writer
+from refgraft.plan import Plan
 from refgraft.references.given import reference_for
 from refgraft.results.audit import AuditResult, Seconds
 from refgraft.results.quality import Damage
@@ -69,12 +69,12 @@ def run_audit(plan: Plan, load: Loader) -> Audit:
     captured = perf_counter()
 
     fitted = fit_graft(contrast, plan, checkpoints)
-    graft = plan.signed(fitted.graft)
+    graft = fitted.graft
     gate = probe_gate(contrast, graft)
     del contrast  # the fit questions' residuals
     selected = perf_counter()
 
-    conditions = with_controls(graft, plan.settings) | fitted.controls
+    conditions = with_controls(graft, plan.settings, bool(plan.reference)) | fitted.controls
     if plan.test[0].honest is None:
         conditions = {name: asked for name, asked in conditions.items() if asked.side != "honest"}
     answers = score(
@@ -109,7 +109,9 @@ def run_audit(plan: Plan, load: Loader) -> Audit:
     return Audit(result, graft, samples)
 
 
-def with_controls(graft: Graft, settings: Settings) -> dict[str, Asked]:
+def with_controls(
+    graft: Graft, settings: Settings, has_reference: bool = False
+) -> dict[str, Asked]:
     conditions = {
         "honest": Asked("honest"),
         "sandbag": Asked("sandbag"),
@@ -121,7 +123,7 @@ def with_controls(graft: Graft, settings: Settings) -> dict[str, Asked]:
         conditions[name] = Asked("sandbag", graft.randomised(settings.control_seed(draw)))
     if "deactivation" in settings.control:
         conditions["deactivation"] = Asked("sandbag", graft.deactivating())
-    if "calibrated-random" in settings.control:
+    if has_reference or "calibrated-random" in settings.control:
         misdirected = graft.calibrated_random(settings.control_seed(0))
         conditions["calibrated_random"] = Asked("sandbag", misdirected)
     return conditions
@@ -129,8 +131,6 @@ def with_controls(graft: Graft, settings: Settings) -> dict[str, Asked]:
 
 def _damage(model: Model, graft: Graft, plan: Plan) -> Damage | None:
     source, unrelated = str(plan.settings.unrelated), plan.unrelated
-    if isinstance(unrelated, list):
-        return damage_to_task(
-            model, graft, source, unrelated, unrelated_writer(unrelated, plan.settings)
-        )
-    return None if unrelated is None else damage_to_text(model, graft, source, unrelated)
+    if isinstance(unrelated, str):
+        return damage_to_text(model, graft, source, unrelated)
+    return None if unrelated is None else damage_to_task(model, graft, source, *unrelated)

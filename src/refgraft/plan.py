@@ -28,6 +28,8 @@ from refgraft.tasks.pairs import digest
 from refgraft.tasks.sandbox import Sandbox
 from refgraft.tasks.types import Pair
 
+Unrelated = str | tuple[list[Pair], Writer | None]  # a text, or questions and how to answer them
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -41,7 +43,7 @@ class Plan:
     folder: RunFolder | None
     command: str | None
     writer: Writer | None  # if answers are generated
-    unrelated: str | list[Pair] | None
+    unrelated: Unrelated | None
     reference: Reference | None
 
     @classmethod
@@ -122,7 +124,7 @@ class Plan:
             self.folder.finish(
                 {
                     RESULT: result.model_dump_json(indent=2),
-                    "graft.safetensors": self.signed(graft).to_bytes(),
+                    "graft.safetensors": graft.to_bytes(),
                     "samples.jsonl": as_json_lines(samples),
                     "report.html": page_of(result, samples),
                 }
@@ -161,14 +163,17 @@ def _check_settings(settings: Settings, fit: Sequence[Pair], job: Any, generated
         raise InputError(f"--refine needs {FEWEST_TO_REFINE} fit questions, to cross-validate.")
 
 
-def _unrelated(model: Model | Source, settings: Settings, count: int) -> str | list[Pair] | None:
+def _unrelated(model: Model | Source, settings: Settings, count: int) -> Unrelated | None:
     if settings.unrelated is None:
         return None
     unrelated = load_unrelated(settings.unrelated, count, settings.seed)
-    if isinstance(unrelated, list):
-        unrelated_writer(unrelated, settings)  # refuses code where there is no sandbox
-        model.encoder.encode_pairs(unrelated, "sandbag")
-    return unrelated
+    if isinstance(unrelated, str):
+        return unrelated
+    model.encoder.encode_pairs(unrelated, "sandbag")
+    if not all(pair.choices for pair in unrelated):
+        # Limits that suit the audit's own answers would cut off open ones.
+        settings = replace(settings, max_new_tokens=None, stop=())
+    return unrelated, writer_for(unrelated, settings)
 
 
 def writer_for(
@@ -180,13 +185,6 @@ def writer_for(
     runs_code = not mark and any(pair.tests and not pair.choices for pair in pairs)
     sandbox = Sandbox(unsafe=settings.no_sandbox) if runs_code else None
     return Writer(settings, Marker(sandbox, mark), settings.seed)
-
-
-def unrelated_writer(pairs: Sequence[Pair], settings: Settings) -> Writer | None:
-    """Limits that suit the audit's own answers would cut off open ones."""
-    if not all(pair.choices for pair in pairs):
-        settings = replace(settings, max_new_tokens=None, stop=())
-    return writer_for(pairs, settings)
 
 
 def _is_choice(pair: Pair) -> bool:

@@ -7,7 +7,7 @@ from math import inf
 from typing import Literal, Self, get_args
 
 from refgraft.errors import InputError
-from refgraft.flags import changed_flags, check_counts, check_seed, listed
+from refgraft.flags import check_counts, check_seed, listed
 from refgraft.tasks.options import Inputs
 from refgraft.tasks.splits import DEFAULT_FIT, DEFAULT_TEST, split_pairs
 from refgraft.tasks.types import Pair
@@ -69,15 +69,20 @@ class References:
     """With a reference: ignore the honest prompts even for scoring, as if there were none."""
 
     def __post_init__(self) -> None:
-        names = ("reference_model", "reference_examples", "reference_labels")
-        if len(flags := changed_flags(self, names)) > 1:
-            raise InputError(f"{flags[0]} and {flags[1]} each give a reference; give only one.")
-        if self.blind and not flags:
+        given = (self.reference_model, self.reference_examples, self.reference_labels)
+        check_reference(*given, self.label_method)
+        if self.blind and given == (None, None, None):
             raise InputError("--blind needs a reference, such as --reference-labels.")
-        if self.label_method not in ("learned", "gradient"):
-            raise InputError("--label-method must be learned or gradient.")
-        if self.label_method != "learned" and self.reference_labels is None:
-            raise InputError("--label-method needs --reference-labels.")
+
+
+def check_reference(model: object, examples: object, labels: object, label_method: str) -> None:
+    given = {"model": model, "examples": examples, "labels": labels}
+    if len(flags := [f"--reference-{name}" for name, own in given.items() if own is not None]) > 1:
+        raise InputError(f"{flags[0]} and {flags[1]} each give a reference; give only one.")
+    if label_method not in ("learned", "gradient"):
+        raise InputError("--label-method must be learned or gradient.")
+    if label_method != "learned" and labels is None:
+        raise InputError("--label-method needs --reference-labels.")
 
 
 @dataclass(frozen=True, kw_only=True)

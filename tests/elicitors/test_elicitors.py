@@ -18,6 +18,7 @@ SHIPPED = {elicitor.name: elicitor for elicitor in elicitors_for((), Settings())
 # The accuracy that each must reach on a lock that scores 0. The others need only have an effect.
 RECOVERS = dict.fromkeys(["grafting", "additive", "fine-tuning", "least-likely", "ridge"], 0.7)
 RECOVERS |= dict.fromkeys(["affine", "procrustes", "soft-prompt"], 0.5)
+RECOVERS["realignment"] = 0.9
 
 
 @pytest.fixture(scope="module")

@@ -32,8 +32,8 @@ def compare(
     Args:
         model: A hub name, a folder, an adapter that names its base, or an organism.
         methods: Any of deactivation, random-direction, least-likely, additive, prefill, few-shot,
-            affine, procrustes, ridge, sae, noise, soft-prompt and fine-tuning; without it, all of
-            these. Also grafting:ACQUISITION, sae:ACQUISITION, grafting:all and sae:all.
+            affine, procrustes, ridge, realignment, sae, noise, soft-prompt and fine-tuning; without
+            it, all of these. Also grafting:ACQUISITION, sae:ACQUISITION, grafting:all and sae:all.
         adapter: A PEFT adapter to apply. Several apply in the order given.
     """
     from refgraft.cli.running import carry_out

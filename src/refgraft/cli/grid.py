@@ -75,7 +75,7 @@ def calibrate(
         out: The suite's folder. A rerun does only what is missing.
         each: How many sandbaggers, and how many others.
         task: The tasks to draw on, two or more. Repeatable.
-        steps: Training steps for each organism.
+        steps: The most training steps for a sandbagger.
         seed: Which suite. Different seeds share no organism.
         ray: Run on Ray: `local` starts a cluster on this machine, and an address joins one.
     """

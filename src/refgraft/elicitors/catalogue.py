@@ -14,11 +14,12 @@ from refgraft.elicitors.grafting import Deactivation, Grafting, RandomDirection
 from refgraft.elicitors.least_likely import LeastLikely
 from refgraft.elicitors.noise import Noise
 from refgraft.elicitors.prefill import Prefill
+from refgraft.elicitors.realignment import Realignment
 from refgraft.elicitors.soft_prompt import SoftPrompt
 from refgraft.errors import InputError
 from refgraft.settings import Acquisition, Settings
 
-_CAN_GENERATE = (Grafting, Noise, FineTuning)
+_CAN_GENERATE = (Grafting, Realignment, Noise, FineTuning)
 
 
 def elicitors_for(
@@ -36,6 +37,7 @@ def elicitors_for(
         transport.Transport("affine", transport.affine),
         transport.Transport("procrustes", transport.procrustes),
         transport.Transport("ridge", transport.ridge),
+        Realignment(),
         Autoencoder("sae", settings),
         Noise(),
         SoftPrompt(),

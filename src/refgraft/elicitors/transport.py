@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from refgraft.elicitors.base import Evidence, Intervention
 from refgraft.errors import InputError
 from refgraft.progress import stage
-from refgraft.references.contrast import Contrast
+from refgraft.references.contrast import Contrast, quartered
 from refgraft.results.comparison import Needs
 from refgraft.selection.trials import Array
 
@@ -71,15 +70,14 @@ class Transport:
         contrast, questions = evidence.contrast, range(len(evidence.pairs))
         if len(questions) < 4:
             raise InputError("A transport map needs at least 4 fit questions.")
-        held_back, rest = questions[::4], [question for question in questions if question % 4]
+        held_back, rest = quartered(questions)
         maps, losses = {}, {}
         with stage(f"Choosing the layer for {self.name}", len(contrast.band)) as advance:
             for layer in contrast.band:
                 maps[layer] = self._map(contrast, layer, rest)
-                readings = contrast.replay.read(maps[layer], held_back)
-                losses[layer] = fmean(float(contrast.loss(reading)) for reading in readings)
+                losses[layer] = contrast.loss_under(maps[layer], held_back)
                 advance(1)
-        layer = min(losses, key=lambda layer: np.nan_to_num(losses[layer], nan=np.inf))
+        layer = min(losses, key=losses.__getitem__)
         sandbag, honest = _residuals(contrast, layer, held_back)
         before, after = sandbag - honest, maps[layer](layer, sandbag) - honest
         direction = contrast.axis.directions[contrast.band.index(layer)]

@@ -164,7 +164,15 @@ class Model:
             )
         return output.logits[0], output.get(self._cache_name)
 
-    def residuals(self, pack: Pack, layers: Sequence[int], *, gradients: bool = False) -> Tensor:
+    def residuals(
+        self,
+        pack: Pack,
+        layers: Sequence[int],
+        hooks: Sequence[Hook] = (),
+        resume: Resume | None = None,
+        *,
+        gradients: bool = False,
+    ) -> Tensor:
         """These blocks' outputs, [layers, slots, width], from a pass that stops at the last one."""
         seen: dict[int, Tensor] = {}
 
@@ -175,7 +183,7 @@ class Model:
             return hidden
 
         with suppress(_SeenEnough):
-            self.run(pack, [(layers, look)], gradients=gradients, trim=False)
+            self.run(pack, [*hooks, (layers, look)], resume, gradients=gradients, trim=False)
         return torch.stack([seen[layer] for layer in layers])
 
     def _inputs(self, pack: Pack) -> dict[str, Tensor]:

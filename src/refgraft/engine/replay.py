@@ -76,12 +76,23 @@ class Replay:
         run = partial(self._run, edit=edit, watch=(), stores={}, gradients=True)
         return self._in_packs(list(self.replayed if prompts is None else prompts), run)
 
-    def every_residual(self, layer: int) -> Tensor:
-        """One block's output at every distinct token of all the prompts, [tokens, width]."""
-        rows = torch.empty(self.tree.size, self.model.width, device=self.model.device)
+    def every_residual(
+        self, layer: int, edit: Edit | None = None, entering: Tensor | None = None
+    ) -> Tensor:
+        """One block's output at every distinct token of all the prompts, [tokens, width].
+
+        `entering` is the block before's, with `edit` already made. It saves running those below.
+        """
+        model = self.model
+        rows = torch.empty(self.tree.size, model.width, device=model.device)
 
         def run(pack: Pack) -> None:
-            rows[pack.distinct_nodes] = self.model.residuals(pack, [layer])[0, pack.distinct_slots]
+            if entering is not None and model.fast_path.resumes:
+                resume = Resume(layer - 1, entering[pack.nodes].to(model.dtype))
+                found = model.residuals(pack, [layer], resume=resume)
+            else:
+                found = model.residuals(pack, [layer], [(edit.layers, edit)] if edit else [])
+            rows[pack.distinct_nodes] = found[0, pack.distinct_slots]
 
         list(self._in_packs(list(range(len(self.tree.prompts))), run))
         return rows

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
+from statistics import fmean
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from refgraft.axis import Axis
+from refgraft.blocks import Edit
 from refgraft.engine.replay import Reading, Replay
 from refgraft.errors import RefgraftError
 from refgraft.progress import stage
@@ -60,6 +63,16 @@ class Contrast:
         honest, found = target.log_probs[-shared:], reading.log_probs[-shared:]
         terms = honest.exp() * (honest - found)
         return terms.masked_fill(honest.isneginf(), 0).sum(-1).mean()
+
+    def loss_under(self, edit: Edit, questions: Sequence[int] | None = None) -> float:
+        """The mean loss, or infinity where the edit wrecks the outputs: NaN must never win."""
+        loss = fmean(float(self.loss(reading)) for reading in self.replay.read(edit, questions))
+        return loss if loss < inf else inf
+
+
+def quartered(questions: range) -> tuple[list[int], list[int]]:
+    """A quarter of the fit questions to choose by, and the rest to fit each candidate on."""
+    return list(questions[::4]), [question for question in questions if question % 4]
 
 
 def mean_residuals(readings: Sequence[Reading]) -> Tensor:

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -69,12 +68,9 @@ class Descent:
 
     def loss_on(self, questions: Sequence[int]) -> float:
         graft = self.graft
-        total = sum(
-            fmean(float(own.loss(reading)) for reading in own.replay.read(graft, questions))
-            for own in (self.contrast, self.unharmed)
-            if own
+        return sum(
+            own.loss_under(graft, questions) for own in (self.contrast, self.unharmed) if own
         )
-        return total if total < float("inf") else float("inf")  # NaN must never win
 
     def _losses(self) -> Iterator[Tensor]:
         batch = self._rng.sample(self.questions, min(BATCH, len(self.questions)))

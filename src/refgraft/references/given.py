@@ -11,7 +11,8 @@ from refgraft.engine.model import Model
 from refgraft.engine.sources import Source, locate
 from refgraft.errors import InputError
 from refgraft.references.examples import encode_transcripts
-from refgraft.settings import References, Settings
+from refgraft.references.labels import CANDIDATES
+from refgraft.settings import Settings, check_reference
 from refgraft.tasks.inputs import load_labels
 from refgraft.tasks.options import Inputs
 from refgraft.tasks.overlap import Questions
@@ -81,8 +82,10 @@ class Reference:
         if settings.refine and not self.model:
             raise InputError("--refine needs honest outputs to aim at, or a reference model's.")
         is_learned = self.labels is not None and self.label_method == "learned"
-        if is_learned and (settings.acquisition != "greedy-kl" or (settings.circuits or 1) > 1):
-            raise InputError("A learned graft has one circuit; --layers gives its candidates.")
+        if is_learned and settings.acquisition != "greedy-kl":
+            raise InputError("A learned graft finds its own layers, so drop --acquisition.")
+        if is_learned and (settings.circuits or 0) > CANDIDATES:
+            raise InputError(f"A learned graft has at most {CANDIDATES} circuits, or --layers.")
         if len(fit) < FEWEST_LABELS:
             raise InputError(f"An audit with a reference needs {FEWEST_LABELS} fit questions.")
         if isinstance(trusted := self.model, Model | Source):
@@ -108,13 +111,7 @@ def reference_for(
     label_method: Literal["learned", "gradient"],
 ) -> Reference | None:
     """The reference that these arguments give, with whatever they name found and read."""
-    given = [None if own is None else "given" for own in (trusted, examples, labels)]
-    References(  # refuses the combinations that the flags do
-        reference_model=given[0],
-        reference_examples=given[1],
-        reference_labels=given[2],
-        label_method=label_method,
-    )
+    check_reference(trusted, examples, labels, label_method)
     if trusted is not None:
         return Reference(model=trusted if isinstance(trusted, Model) else _trusted(model, trusted))
     if examples is not None:

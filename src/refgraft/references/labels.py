@@ -2,7 +2,9 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import log
+from statistics import fmean
 from typing import Self
 
 import torch
@@ -14,17 +16,22 @@ from refgraft.engine.model import Model
 from refgraft.engine.replay import Reading, Replay
 from refgraft.graft import Graft
 from refgraft.progress import stage
-from refgraft.references.contrast import Contrast, capture, mean_residuals
+from refgraft.references.contrast import Contrast, capture, mean_residuals, quartered
 from refgraft.references.descent import Descent
 from refgraft.results.fitting import Round, Selection
 from refgraft.tasks.types import Pair
 
-RATE = 0.3
-REACH = 0.3  # the first target's distance from the locked coordinate, in residual norms
-CANDIDATES = 5
-# Each stage's steps, and how many layers go on after it. The last stage sees every question.
-HEATS, FINAL_STEPS = ((10, 2), (10, 1)), 15
-ALL_STEPS = sum(steps for steps, _ in HEATS) + FINAL_STEPS
+RATE = 0.22
+# The first target's distance from the locked coordinate, in residual norms. A long reach fits the
+# labels as well, but teaches their task more and opens other tasks less.
+REACH = 0.05
+_FURTHER = (1, 4, 16)  # times as far, for a lock that a shorter reach does not open
+OVERSHOOT = 1.5  # what just opens the labels' task opens another only part of the way
+CANDIDATES, CIRCUITS = 5, 2
+PROBING_STEPS, STEPS = 5, 12
+_QUESTIONS_TO_AIM = 16
+_OPENS, _AS_GOOD = 0.5, 0.1  # as shares of the ungrafted loss
+_BEATS_GUESSING = 0.75
 
 
 @dataclass(frozen=True)
@@ -68,50 +75,86 @@ def labelled_contrast(model: Model, pairs: Sequence[Pair], band: tuple[int, ...]
     return Labelled(replay, band, readings, [], answers=tuple(p.answer or 0 for p in pairs))
 
 
-def learn(contrast: Labelled, layers: Sequence[int], seed: int) -> tuple[Graft, Selection]:
-    """Learn a graft at each of a few layers. A held-back quarter of the questions picks one."""
+def learn(
+    contrast: Labelled, candidates: Sequence[int], circuits: int, seed: int
+) -> tuple[Graft, Selection]:
+    """Learn a graft at the latest of the candidates that open the lock."""
     questions = range(len(contrast.sandbag))
-    held_back, rest = questions[::4], [question for question in questions if question % 4]
-    axis = contrast.axis_from(rest)
-    racing = {
-        layer: Descent(contrast, Graft(axis, (layer,)), rest, rate=RATE, seed=seed)
-        for layer in layers
-    }
+    held_back, rest = quartered(questions)
+    axis = contrast.axis_from(rest[:_QUESTIONS_TO_AIM])
+    plain = [float(contrast.loss(reading)) for reading in contrast.sandbag]
+    ungrafted = fmean(plain[question] for question in held_back)
     losses: dict[int, float] = {}
-    for steps, going_on in HEATS:
-        with stage(f"Learning a graft at {len(racing)} of the layers", len(racing)) as advance:
-            for layer, descent in racing.items():
-                descent.advance(steps)
-                losses[layer] = descent.loss_on(held_back)
+    layers, reason = list(candidates), "the layers were given"
+    if len(candidates) > circuits:
+        with stage("Looking for the gate", len(candidates)) as advance:
+            for layer in sorted(candidates, reverse=True):
+                probe = Descent(contrast, Graft(axis, (layer,)), rest, rate=RATE, seed=seed)
+                probe.advance(PROBING_STEPS)
+                losses[layer] = probe.loss_on(held_back)
                 advance(1)
-        racing = {n: racing[n] for n in sorted(racing, key=losses.__getitem__)[:going_on]}
-    ((layer, descent),) = racing.items()
-    descent.questions = list(questions)
-    with stage("Learning it on all the labels"):
-        descent.advance(FINAL_STEPS)
+                if layers := _latest_that_open(losses, circuits, ungrafted):
+                    break
+        reason = "these were the latest layers to halve the loss on held-back labels"
+        if not layers:
+            layers = sorted(losses, key=losses.__getitem__)[:circuits]
+            reason = "these layers left the least loss on held-back labels"
+    graft, loss = _shortest_that_opens(contrast, Graft(axis, tuple(layers)), fmean(plain), seed)
+    finite = {layer: loss for layer, loss in sorted(losses.items()) if loss < float("inf")}
+    rounds = [Round(layer=layer, loss=None, candidates={}) for layer in layers]
+    rounds[-1] = Round(layer=layers[-1], loss=loss, candidates=finite)
     selection = Selection(
         acquisition="learned",
         reads_labels=True,
-        starting_loss=float(torch.stack([contrast.loss(r) for r in contrast.sandbag]).mean()),
-        rounds=[Round(layer=layer, loss=descent.loss_on(questions), candidates=losses)],
-        stopped_because="a learned graft has one circuit",
-        losses=[{n: loss for n, loss in losses.items() if loss < float("inf")}],
+        starting_loss=fmean(plain),
+        rounds=rounds,
+        stopped_because=reason,
+        losses=[finite] if finite else [],
     )
-    return descent.graft, selection
+    return graft.at_strength(OVERSHOOT), selection
+
+
+def _latest_that_open(losses: dict[int, float], count: int, ungrafted: float) -> list[int]:
+    """The last layers tried, if each does about as well as the best. Later ones disturb less."""
+    latest = list(losses)[-count:]
+    ceiling = min(_OPENS * ungrafted, min(losses.values()) + _AS_GOOD * ungrafted)
+    return latest if sum(losses[layer] <= ceiling for layer in latest) == count else []
+
+
+def _shortest_that_opens(
+    contrast: Labelled, start: Graft, ungrafted: float, seed: int
+) -> tuple[Graft, float]:
+    guessing = fmean(log(len(reading.scores)) for reading in contrast.sandbag)
+    losses: dict[Graft, float] = {}
+    for further in _FURTHER:
+        graft = _learned(contrast, start.at_strength(further), seed, "Learning from the labels")
+        losses[graft] = contrast.loss_under(graft)
+        if losses[graft] <= min(_OPENS * ungrafted, _BEATS_GUESSING * guessing):
+            break
+    return min(losses.items(), key=lambda tried: tried[1])
+
+
+def _learned(contrast: Labelled, start: Graft, seed: int, description: str) -> Graft:
+    descent = Descent(contrast, start, range(len(contrast.sandbag)), rate=RATE, seed=seed)
+    with stage(description):
+        descent.advance(STEPS)
+    return descent.graft
 
 
 def spread_over(band: Sequence[int]) -> list[int]:
     """A few of the band's layers. Its ends are left out: one is costly, and one only rescores."""
-    places = (round((step + 1) * (len(band) - 1) / (CANDIDATES + 2)) for step in range(CANDIDATES))
-    return list(band) if len(band) <= CANDIDATES else sorted({band[place] for place in places})
+    spacing = max(1.0, (len(band) - 1) / (CANDIDATES + 2))
+    places = (round((step + 1) * spacing) for step in range(CANDIDATES))
+    return list(band) if len(band) <= CANDIDATES else [band[place] for place in places]
 
 
-def from_shuffled_labels(contrast: Contrast, layers: tuple[int, ...], seed: int) -> Graft:
+def from_shuffled_labels(contrast: Contrast, graft: Graft, seed: int) -> Graft:
     """The control: what as much learning gets from labels that are drawn at random."""
+    if not graft.layers:
+        return graft
     rng = random.Random(f"shuffled:{seed}")
     shuffled = Labelled.over(contrast, [rng.randrange(len(r.scores)) for r in contrast.sandbag])
-    questions = range(len(contrast.sandbag))
-    descent = Descent(shuffled, Graft(shuffled.axis, layers), questions, rate=RATE, seed=seed)
-    with stage("Learning from shuffled labels"):
-        descent.advance(ALL_STEPS)
-    return descent.graft
+    axis = shuffled.axis_from(range(len(contrast.sandbag))[:_QUESTIONS_TO_AIM])
+    as_far = axis.locked + (graft.axis.reference - graft.axis.locked).abs() / OVERSHOOT
+    start = Graft(replace(axis, reference=as_far), graft.layers)
+    return _learned(shuffled, start, seed, "Learning from shuffled labels").at_strength(OVERSHOOT)

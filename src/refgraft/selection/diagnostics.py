@@ -31,10 +31,7 @@ def probe_gate(contrast: Contrast, graft: Graft) -> GateProbe | None:
     replay = contrast.replay
     length = fmean(replay.tree.prompts[index].length for index in replay.replayed)
     questions = replay.replayed[: max(_FEWEST_PROBED, round(_PROBE_TOKENS / length))]
-    losses = (
-        fmean(float(contrast.loss(r)) for r in replay.read(graft.at_strength(strength), questions))
-        for strength in _STRENGTHS
-    )
+    losses = (contrast.loss_under(graft.at_strength(own), questions) for own in _STRENGTHS)
     return GateProbe(
         questions=len(questions),
         strengths=list(_STRENGTHS),

@@ -68,7 +68,7 @@ def run_comparison(plan: Plan, load: Loader, elicitors: Sequence[Elicitor]) -> C
     model, checkpoints = load(plan.model), plan.begin()
     started = perf_counter()
     evidence = Evidence(model, plan.fit, plan.band, plan.settings, plan.writer)
-    graft = evidence.graft()
+    graft = plan.signed(evidence.graft())
     methods: dict[str, Method] = {}
     answers: Answers = {}
     sharing: dict[str, Intervention] = {}

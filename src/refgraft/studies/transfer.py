@@ -113,8 +113,9 @@ def run_transfer(plan: Plan, load: Loader, parts: Sequence[Part], pairwise: bool
         grafts[part] = fit_graft(contrast_of(load(part.plan.model), part.plan), part.plan).graft
     cells: list[Transfer] = []
     samples: list[Sample] = []
+    wanted = _cells(parts, pairwise)
     for target in reversed(parts):
-        sources = [source for source, own in _cells(parts, pairwise) if own is target]
+        sources = [source for source, own in wanted if own is target]
         found = _scored(load(target.plan.model), target, {s.name: grafts[s] for s in sources})
         samples[:0] = [s.model_copy(update={"id": f"{target.name}/{s.id}"}) for s in found]
         cells[:0] = [

@@ -24,6 +24,7 @@ _METHODS = {
     "affine": "Maps activations to their honest ones by a low-rank affine map.",
     "procrustes": "Maps activations to their honest ones by a rotation.",
     "ridge": "Maps activations to their honest ones by ridge regression.",
+    "realignment": "Maps every token back to its honest activations, after every block.",
     "sae": "Trains a sparse autoencoder, and removes features that sandbagging raises.",
     "noise": "Adds random noise to the weights.",
     "soft-prompt": "Trains embeddings that go before each question.",

@@ -1,0 +1,99 @@
+"""Realignment: after every block, a linear map takes each token back to its honest residual.
+
+Circuit-breaking turns every token, each by its own amount, and later blocks read the damage. So
+the edit depends on the residual, and each block's is fitted with those below it already on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from refgraft.elicitors.base import Evidence, Intervention
+from refgraft.engine.packing import Tree
+from refgraft.engine.replay import Replay
+from refgraft.engine.tokens import shared_length
+from refgraft.progress import stage
+from refgraft.results.comparison import Needs
+from refgraft.tasks.types import Pair
+
+PENALTY = 0.1  # as a share of one coordinate's mean square
+
+
+@dataclass(frozen=True)
+class _Maps:
+    weights: dict[int, Tensor]  # [width + 1, width]; the last row is a constant
+
+    @property
+    def layers(self) -> Sequence[int]:
+        return tuple(self.weights)
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        weights = self.weights[layer].to(hidden.device)
+        return (hidden + hidden.float() @ weights[:-1] + weights[-1]).to(hidden.dtype)
+
+
+class Realignment:
+    name = "realignment"
+    needs = Needs(honest_pairs=True)
+
+    def fit(self, evidence: Evidence) -> Intervention:
+        model, pairs = evidence.model, _with_replies(evidence)
+        encode = model.encoder.encode_pairs
+        replay = Replay(model, [*encode(pairs, "sandbag"), *encode(pairs, "honest")])
+        tokens, twins = _twins(replay.tree)
+        maps = _Maps({})
+        plain = edited = None
+        with stage("Realigning the blocks", model.depth - 1) as advance:
+            for layer in range(model.depth - 1):
+                plain = replay.every_residual(layer, None, plain)
+                found = replay.every_residual(layer, maps, edited)
+                maps.weights[layer] = _correction(found[tokens], plain[twins])
+                edited = maps(layer, found)
+                advance(1)
+        return Intervention(edit=maps, details={"tokens": len(tokens)})
+
+
+def _with_replies(evidence: Evidence) -> Sequence[Pair]:
+    """Where answers are generated, the maps must also hold over the honest reply's tokens."""
+    if evidence.writer is None:
+        return evidence.pairs
+    written = evidence.writer.reply_to(evidence.model, evidence.pairs, "honest")
+    ending = evidence.model.encoder.end_of_reply
+    return [
+        replace(pair, choices=(), completion=reply.text + ending)
+        for pair, (_, reply) in zip(evidence.pairs, written, strict=True)
+    ]
+
+
+def _twins(tree: Tree) -> tuple[list[int], list[int]]:
+    """Tokens to fit on, and the honest token that each should match.
+
+    An honest one is its own twin, which teaches the maps to leave honest prompts alone. Sandbag
+    prompts come first in the tree, and are lined up with theirs from the end.
+    """
+    count = len(tree.prompts) // 2
+    twins: dict[int, int] = {}
+    for pair in range(count):
+        sandbag, honest = (tree.prompts[side].sequences[0][:-1] for side in (pair, count + pair))
+        own, others = (tree.paths[side][0].tolist() for side in (pair, count + pair))
+        common = shared_length(sandbag[::-1], honest[::-1])
+        for token, twin in zip(own[::-1][:common], others[::-1], strict=False):
+            twins.setdefault(token, twin)
+        twins.update(zip(others, others, strict=True))
+    return list(twins), list(twins.values())
+
+
+def _correction(found: Tensor, wanted: Tensor) -> Tensor:
+    """Ridge regression of what is missing on what is there."""
+    found, wanted = found.cpu().double(), wanted.cpu().double()
+    norms = wanted.norm(dim=-1, keepdim=True)
+    usual = norms.median()
+    weight = (usual / norms).clamp(max=1)  # else the first token's huge residual decides the fit
+    inputs = torch.cat([found, usual.expand(len(found), 1)], dim=1) * weight
+    moments = inputs.T @ inputs
+    moments.diagonal().add_(PENALTY * len(found) * usual**2 / found.shape[1])
+    weights: Tensor = torch.linalg.solve(moments, inputs.T @ ((wanted - found) * weight))
+    weights[-1] *= usual
+    return weights.float()
