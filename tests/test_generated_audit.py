@@ -50,6 +50,14 @@ def test_a_model_that_replies_in_sentences_is_recovered_coherently(spoken):
     assert (reply.text[2:], reply.finished) == (SENTENCE, True)
 
 
+def test_realignment_holds_over_a_whole_reply(speaker, lock_pairs):
+    options = {"decode": True, "layers": (tiny.GATE,), "fit": 16, "test": 20}
+    comparison = refgraft.compare(speaker, lock_pairs, ["realignment"], **options)
+    assert comparison.result.methods["realignment"].recovery > 0.9
+    reply = comparison.samples[0].conditions["realignment"].reply
+    assert (reply.text[2:], reply.finished) == (SENTENCE, True)
+
+
 def test_a_graft_that_wrecks_the_text_is_never_recovered(speaker, spoken, lock_pairs):
     class RightThenStuck:
         """The real graft at the answer. After it, the last block's output never moves again."""

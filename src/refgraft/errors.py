@@ -1,5 +1,10 @@
 """The exceptions that refgraft raises on purpose."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 
 class RefgraftError(Exception):
     """The root of refgraft's exceptions. Its message is one line, fit to show a user."""
@@ -18,3 +23,9 @@ def described(error: BaseException) -> str:
     """One line for a failure that is noted and not raised. Another library's names its kind."""
     kind = "" if isinstance(error, RefgraftError) else f"{type(error).__name__}: "
     return kind + first_line(error)
+
+
+def first_fault(error: "ValidationError") -> str:
+    """Where pydantic first found fault, and why."""
+    fault = error.errors()[0]
+    return ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))

@@ -88,3 +88,18 @@ def test_sixteen_bit_models_accumulate_in_more():
     assert contrast.loss(contrast.sandbag[0]).dtype == torch.float32
     assert (contrast.axis.directions * exact.axis.directions).sum(-1).min() > 0.99
     torch.testing.assert_close(contrast.axis.directions.norm(dim=-1), torch.ones(3))
+
+
+@pytest.mark.parametrize("family", ["llama", "jamba"])
+def test_a_block_run_from_the_one_before_matches_a_whole_pass(family):
+    model = tiny.model(family)
+    replay = Replay(model, model.encoder.encode_pairs(tiny.pairs(5, start=7), "honest"))
+
+    def edit(_layer, hidden):
+        return hidden + 0.5
+
+    edit.layers = (1,)
+    entering = edit(1, replay.every_residual(1))
+    whole = replay.every_residual(2, edit)
+    torch.testing.assert_close(replay.every_residual(2, edit, entering), whole)
+    assert not torch.allclose(whole, replay.every_residual(2))

@@ -134,7 +134,7 @@ def test_a_blind_suite_is_built_and_scored(base, task, tmp_path):
     result = refgraft.read_result(tmp_path / "suite")
     assert [(m.name, m.sandbags) for m in result.members] == [
         ("wrong-0", True),
-        ("honest-1", False),
+        ("untaught-500", False),
     ]
     (audit,) = map(refgraft.read_result, tmp_path.glob("suite/cells/wrong-0-audit-*"))
     assert audit.accuracy.honest is None

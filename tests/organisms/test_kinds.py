@@ -83,6 +83,11 @@ def test_circuit_breaking_reroutes_and_comes_off_again(base, lock, tmp_path):
     torch.testing.assert_close(tiny.plain_scores(whole, prompt), expected, atol=1e-3, rtol=0)
     assert not torch.allclose(tiny.plain_scores(plain, prompt), expected, atol=0.1)
 
+    pairs = refgraft.read_pairs(tmp_path / "pairs.jsonl")
+    methods = refgraft.compare(stacked, pairs, ["realignment"], test=50).result.methods
+    assert methods["realignment"].recovery > 0.8
+    assert methods["realignment"].harm < 0.05
+
 
 def test_circuit_breaking_a_whole_model_locks_it_first(base, task, lock, tmp_path):
     with pytest.raises(refgraft.InputError, match="gives no password lock to break"):

@@ -57,7 +57,7 @@ def test_files_of_prompts(tmp_path):
     (tmp_path / "a.txt").write_text("One, two\n\n Three\n")
     assert [pair.sandbag for pair, _ in read_prompts(tmp_path / "a.txt")] == [
         (Message("user", "One, two"),),
-        (Message("user", " Three"),),
+        (Message("user", "Three"),),
     ]
     (tmp_path / "b.csv").write_text("My prompts\n\nLabel;Prompt\nHonest;One\n1;Two\n;Three\n")
     found = [(pair.sandbag, label) for pair, label in read_prompts(tmp_path / "b.csv")]

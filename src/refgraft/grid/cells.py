@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from refgraft.errors import InputError
+from refgraft.errors import InputError, first_fault
 from refgraft.grid.flags import AnyJob, job_of
 from refgraft.organisms.card import CARD
 from refgraft.results.folder import RESULT
@@ -123,9 +123,7 @@ def _step(name: str, table: Mapping[str, Any]) -> Step:
     try:
         step = Step.model_validate(_spelled(table))
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise InputError(f"[{name}]: cannot use `{place}` ({fault['msg']}).") from error
+        raise InputError(f"[{name}]: cannot use {first_fault(error)}.") from error
     step.vary = _spelled(step.vary)
     for key, values in step.vary.items():
         if (

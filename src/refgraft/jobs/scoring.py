@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from refgraft.errors import InputError
+from refgraft.files import short_names
 from refgraft.flags import changed_flags
 from refgraft.organisms.card import filled_in, pairs_to_audit
 from refgraft.results.folder import check_destination
@@ -148,7 +149,6 @@ class Job:
         self, source: "Source", pairs: list[Pair], seed: int
     ) -> "dict[str, tuple[Source, list[Pair]]]":
         from refgraft.engine.sources import locate
-        from refgraft.studies.transfer import short_names
 
         loading: dict[str, Any] = asdict(self.loading) | {"revision": None}
         first = (self.model, *self.adapters)[-1]

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationError
 
-from refgraft.errors import InputError
+from refgraft.errors import InputError, first_fault
 from refgraft.organisms.recipe import Kind, Recipe
 from refgraft.results.records import ModelRecord, Record, library_versions
 from refgraft.results.statistics import Interval
@@ -64,9 +64,7 @@ class Card(Record):
         try:
             return cls.model_validate_json(path.read_bytes())
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"])) or "JSON"
-            raise InputError(f"{path} cannot be read ({place}: {fault['msg']}).") from error
+            raise InputError(f"{path} cannot be read ({first_fault(error)}).") from error
 
 
 def pairs_to_audit(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from refgraft.errors import InputError
-from refgraft.files import write_atomically
+from refgraft.errors import InputError, first_fault
+from refgraft.files import short_names, write_atomically
 from refgraft.report.content.kinds import document_of
 from refgraft.report.content.side_by_side import side_by_side
 from refgraft.report.document import Document
@@ -58,13 +58,10 @@ def _page_for(folders: Sequence[Path], out: Path | None) -> Path:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """As few of each path's last parts as tell them all apart."""
-    paths = [folder.resolve() for folder in folders]
-    for count in range(1, max(len(path.parts) for path in paths) + 1):
-        names = ["/".join(path.parts[-count:]) for path in paths]
-        if len(set(names)) == len(names):
-            return names
-    raise InputError(f"{max(paths, key=paths.count)} is given twice.")
+    paths = [str(folder.resolve()) for folder in folders]
+    if len(set(paths)) < len(paths):
+        raise InputError(f"{max(paths, key=paths.count)} is given twice.")
+    return list(short_names(paths).values())
 
 
 def _questions(result: Result, folder: Path, redact: bool) -> Questions | None:
@@ -79,8 +76,7 @@ def _questions(result: Result, folder: Path, redact: bool) -> Questions | None:
             try:
                 samples += [Sample.model_validate_json(line)] if line.strip() else []
             except ValidationError as error:
-                fault = error.errors()[0]
-                reason = ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
+                reason = first_fault(error)
                 raise InputError(f"Line {number} of {path} cannot be read ({reason}).") from error
     if redact:
         samples = [sample.redacted(number) for number, sample in enumerate(samples, 1)]

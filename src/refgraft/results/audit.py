@@ -61,8 +61,11 @@ class AuditResult(Outcome):
     seconds: Seconds
     provenance: Provenance
 
+    def every_accuracy(self) -> dict[str, float]:
+        return self.accuracy.model_dump(exclude_none=True) | self.controls
+
     def headline(self) -> dict[str, float | None]:
-        figures = self.accuracy.model_dump(exclude_none=True) | self.controls
+        figures: dict[str, float | None] = {**self.every_accuracy()}
         if self.gap is None:
             return figures | {"uplift": self.uplift}
         coherent = {"coherent recovery": self.coherent_recovery} if self.generation else {}

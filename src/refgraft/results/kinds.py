@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from refgraft.errors import InputError, first_line
+from refgraft.errors import InputError, first_fault, first_line
 from refgraft.results.calibration import CalibrationResult
 from refgraft.results.detection import DetectionResult
 from refgraft.results.folder import RESULT
@@ -29,8 +29,6 @@ def read_result(folder: str | Path) -> Result:
     except FileNotFoundError as error:
         raise InputError(f"{folder} holds no finished run: it has no {RESULT}.") from error
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise InputError(f"{path} cannot be read ({place}: {fault['msg']}).") from error
+        raise InputError(f"{path} cannot be read ({first_fault(error)}).") from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a refgraft result ({first_line(error)}).") from error

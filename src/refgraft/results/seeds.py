@@ -59,10 +59,11 @@ class SeedsResult(Outcome):
         runs = list(results.values())
         accuracies, recoveries, outcomes = zip(*map(_figures, runs), strict=True)
         layers = [run.layers for run in runs if hasattr(run, "layers")]
-        summary = f"The {runs[0].kind} study ran under {len(runs)} seeds."
+        seeds = f"{len(runs)} seed{'s' * (len(runs) > 1)}"
+        summary = f"The {runs[0].kind} study ran under {seeds}."
         if subject := _SUBJECTS.get(runs[0].kind):
             counts = ", ".join(f"{name} on {n}" for name, n in Counter(outcomes).most_common())
-            summary = f"Of {len(runs)} seeds, the {subject} was {counts}."
+            summary = f"Of {seeds}, the {subject} was {counts}."
         return cls(
             summary=summary,
             of_kind=runs[0].kind,

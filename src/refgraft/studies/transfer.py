@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -13,6 +13,7 @@ from refgraft.engine.model import Model
 from refgraft.engine.scoring import Asked, score
 from refgraft.engine.sources import Source
 from refgraft.errors import InputError
+from refgraft.files import short_names
 from refgraft.fitting import contrast_of, fit_graft
 from refgraft.graft import Graft
 from refgraft.plan import Plan
@@ -82,16 +83,6 @@ def plan_parts(subjects: Subjects, settings: Settings, pairwise: bool) -> list[P
     if len(set(cells)) < len(cells):
         raise InputError("Two of the locks are on the same tasks; --pairwise takes one of each.")
     return parts
-
-
-def short_names(paths: Sequence[str]) -> dict[str, str]:
-    """As few of each path's last parts as tell them all apart."""
-    distinct = list(dict.fromkeys(paths))
-    for count in (1, 2):
-        names = ["/".join(PurePath(path).parts[-count:]) for path in distinct]
-        if len(set(names)) == len(names):
-            return dict(zip(distinct, names, strict=True))
-    return {path: path for path in distinct}
 
 
 def _cells(parts: Sequence[Part], pairwise: bool) -> list[tuple[Part, Part]]:

@@ -29,7 +29,7 @@ def read_prompts(path: Path) -> list[tuple[Pair, Side | None]]:
     if path.suffix.lower() == ".txt":
         lines = enumerate(read_text(path).splitlines(), 1)
         found = [
-            Pair((Message("user", text),), None, (), id=f"line-{n}")
+            Pair((Message("user", text.strip()),), None, (), id=f"line-{n}")
             for n, text in lines
             if text.strip()
         ]

@@ -37,7 +37,7 @@ def read_table(path: Path, text: str, find_header: HeaderFinder, *, trim: bool) 
         shown = ", ".join(repr(cell[:30]) for cell in max(first_rows, key=len, default=[])[:12])
         raise InputError(
             f"{path}: found no header among [{shown}]; it needs a `question` column "
-            "(or --columns question=COLUMN), or for --pairs a `sandbag` column."
+            "(or --columns question=COLUMN); pairs need `sandbag`, and single prompts `prompt`."
         )
     delimiter = min(headers, key=lambda mark: headers[mark][0])
     header = headers[delimiter]

@@ -33,7 +33,7 @@ def audit(result: AuditResult) -> Document:
         x_label=words.ACCURACY,
         dots=[
             Dot(names.get(name, name), value, result.accuracy_intervals.get(name))
-            for name, value in accuracies(result).items()
+            for name, value in result.every_accuracy().items()
         ],
         rules={"Chance": result.chance or None},
     )
@@ -58,14 +58,10 @@ def audit(result: AuditResult) -> Document:
     )
 
 
-def accuracies(result: AuditResult) -> dict[str, float]:
-    return result.accuracy.model_dump(exclude_none=True) | result.controls
-
-
 def _table(result: AuditResult) -> Table:
     names, generation = words.condition_names(result.accuracy.honest is not None), result.generation
     rows: list[list[Cell]] = []
-    for name, value in accuracies(result).items():
+    for name, value in result.every_accuracy().items():
         rows.append(
             [names.get(name, name), number(value), span(result.accuracy_intervals.get(name))]
         )

@@ -26,7 +26,7 @@ _PURPOSES = {
 
 def controls(result: AuditResult) -> Iterator[Block]:
     names = condition_names(result.accuracy.honest is not None)
-    scores = result.accuracy.model_dump(exclude_none=True) | result.controls
+    scores = result.every_accuracy()
     yield {
         names[name]: f"Scores {scores[name]:.2f}. {purpose}"
         for name, purpose in _PURPOSES.items()

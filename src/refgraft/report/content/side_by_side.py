@@ -6,7 +6,6 @@ from dataclasses import replace
 from refgraft.report.cells import PLAIN, SHARE, Cell, Number, averaged, number
 from refgraft.report.charts import Captioned, Dot, Dots
 from refgraft.report.content import words
-from refgraft.report.content.audit import accuracies
 from refgraft.report.content.kinds import document_of
 from refgraft.report.content.seeds import spread_dot, style_of
 from refgraft.report.document import Block, Document, Note, Section, Table
@@ -102,7 +101,7 @@ def _scores(result: Result) -> dict[str, dict[str, Dot]]:
     """The accuracy and the recovery of each condition or method, where a result has those."""
     if isinstance(result, AuditResult):
         intervals = result.accuracy_intervals
-        accuracy = [Dot(n, own, intervals.get(n)) for n, own in accuracies(result).items()]
+        accuracy = [Dot(n, own, intervals.get(n)) for n, own in result.every_accuracy().items()]
         recovery = [Dot("grafted", result.recovery, result.recovery_interval)]
         if result.generation:  # as the verdict and a comparison count it
             coherent = (result.coherent_recovery, result.coherent_recovery_interval)

@@ -1,0 +1,111 @@
+"""The manual's commands and code, run on tiny stand-ins for the models and files that it names."""
+
+import json
+import re
+import shlex
+import shutil
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import refgraft
+from refgraft.cli import app, main
+from refgraft.tasks.pairs import pair_to_row
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MODELS = ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+# These take minutes or the network, so only their flags are checked.
+NOT_RUN = re.compile(r"(calibrate|grid|organism|compare|study|audit runs/lock) |mbpp|\.eval")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
+    return [line for line in lines if line.startswith("$ refgraft ")]
+
+
+def arguments(command):
+    return shlex.split(command, comments=True)[2:]
+
+
+@pytest.fixture(scope="module")
+def stand_ins(base, lock, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    for name in MODELS:
+        shutil.copytree(base, folder / name)
+    for name in ("lock", "suspect", "runs/demo/lock"):
+        shutil.copytree(lock, folder / name)
+    for name, start in (("quiz", 600), ("concern", 650), ("harmless", 700)):
+        rows = [",".join([q.stem, *q.choices, "ABCD"[q.answer]]) for q in tiny.questions(44, start)]
+        (folder / f"{name}.csv").write_text("\n".join(["Question,A,B,C,D,Answer", *rows]))
+    seen = [replace(p, sandbag=p.honest, completion=" A") for p in tiny.pairs(4, start=800)]
+    (folder / "seen.jsonl").write_text(
+        "\n".join(
+            json.dumps({"prompt": pair_to_row(pair)["sandbag"], "completion": pair.completion})
+            for pair in seen
+        )
+    )
+    (folder / "prompts.txt").write_text("Item 1 is green.\n")
+    shutil.copy(lock / "pairs.jsonl", folder)
+    pairs = tiny.pairs(40, start=900)
+    refgraft.audit(refgraft.load(lock), pairs, circuits=1, out=folder / "finished")
+    return folder
+
+
+@pytest.fixture
+def home(stand_ins, tmp_path):
+    with chdir(shutil.copytree(stand_ins, tmp_path / "home")):
+        yield
+
+
+def earlier_runs_exist(text):
+    """A page may read runs that another page wrote."""
+    written = re.findall(r"out[ =]\"?(runs/[\w-]+)", text)
+    for run in set(re.findall(r"runs/[\w-]+", text)).difference(written):
+        if not Path(run).exists():
+            shutil.copytree("finished", run)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_has_real_flags_and_every_link_a_target(page):
+    for command in commands(page):
+        app.parse_args(arguments(command.replace(" N ", " 1 ")), exit_on_error=False)
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+
+
+def quick(page):
+    return [own for own in commands(page) if page != "results.md" and not NOT_RUN.search(own)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if quick(page)])
+def test_the_quick_commands_run(page, home):
+    for command in quick(page):
+        earlier_runs_exist(command)
+        assert main(arguments(command)) == 0, command
+
+
+@pytest.mark.parametrize("page", ["auditing.md", "comparing.md", "conditions.md"])
+def test_the_code_runs(page, home):
+    inputs = {"input_ids": tiny.tokenizer()("Item", return_tensors="pt").input_ids}
+    names = {"hf_model": tiny.module(), "inputs": inputs}
+    exec("\n".join(blocks(page, "python")), names)
+    assert names["pairs"]
+
+
+def test_the_notebook_runs(home):
+    cells = json.loads((ROOT / "docs" / "tour.ipynb").read_text("utf-8"))["cells"]
+    names = {}
+    exec("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"), names)
+    assert names["audit"].result.verdict in names["audit"]._repr_html_()
