@@ -58,8 +58,8 @@ def predicted_miss(selection: Selection, refinement: Refinement | None) -> str |
     if left is None or left <= max(0.05, LOSS_LEFT_OF_A_MISS * selection.starting_loss):
         return None
     remedy = (
-        "Try more --fit questions, or `refgraft compare --methods fine-tuning`: the lock may not "
-        "lie along one direction."
+        "Try more --fit questions, or `refgraft compare --methods realignment fine-tuning`: the "
+        "lock may not lie along one direction."
         if refinement
         else "Try --refine."
     )
