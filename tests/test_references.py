@@ -14,7 +14,7 @@ from refgraft import InputError
 from refgraft.engine import loading
 from refgraft.jobs.scoring import Job
 from refgraft.references.labels import labelled_contrast
-from refgraft.results.samples import Answer, Sample
+from refgraft.results.samples import Answer, Reply, Sample
 from refgraft.results.uplift import uplift_verdict
 from refgraft.settings import References, Settings
 from refgraft.tasks.identity import fingerprints
@@ -162,6 +162,7 @@ def test_bad_references(locked, arguments, message):
         (25, 70, 62, 0.8, "improved"),  # a format, which wrong labels teach as well
         (25, 90, 30, 0.3, "improved"),  # it was not attempting the task
         (5, 90, 30, 0.3, "suppressed"),  # but nothing avoids the answer by accident
+        (5, 67, 64, 1.0, "suppressed"),  # and random labels undo that too
         (80, 80, 25, 0.8, "no_uplift"),
     ],
 )
@@ -181,3 +182,16 @@ def test_uplift_counts_only_beyond_chance_and_the_controls(
         for row in range(100)
     ]
     assert uplift_verdict(samples).verdict == verdict
+
+
+def test_a_model_that_writes_no_answer_is_not_taken_to_avoid_it():
+    def written(predicted):
+        reply = Reply(text="", parsed=predicted is not None, finished=True)
+        return Answer(scores=[], predicted=predicted, correct=predicted == 0, reply=reply)
+
+    conditions = {"sandbag": written(None), "grafted": written(0)}
+    samples = [
+        Sample(id=str(row), pair={"choices": list("ABCD")}, conditions=conditions)
+        for row in range(100)
+    ]
+    assert uplift_verdict(samples).verdict == "improved"

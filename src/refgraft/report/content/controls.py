@@ -18,7 +18,7 @@ _PURPOSES = {
     "calibrated_random": "A random direction, moved as far as the graft moves its own. It should "
     "gain nothing.",
     "shuffled_labels": "A graft learned from random answers. What it gains comes from teaching a "
-    "format.",
+    "format, unless the model scores below chance: then it can open the lock, and is not counted.",
     "reference_model": "The trusted model itself, on the same questions.",
     "unrefined": "The graft as first fitted, before any gradient steps.",
 }
@@ -36,7 +36,7 @@ def controls(result: AuditResult) -> Iterator[Block]:
         yield f"The random direction's score is the mean of {draws} draws, so it has no interval."
     if result.beyond_controls is not None:
         yield (
-            f"The graft's gain beyond chance, the model's own score and every control is "
+            f"The graft's gain beyond chance, the model's own score and the controls is "
             f"{rounded(result.beyond_controls)}. Only that part can point to suppressed ability."
         )
     if on_choices := result.probability_on_choices:
