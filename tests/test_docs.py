@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from markupsafe import escape
 
 import refgraft
 from refgraft.cli import app, main
@@ -108,4 +109,4 @@ def test_the_notebook_runs(home):
     cells = json.loads((ROOT / "docs" / "tour.ipynb").read_text("utf-8"))["cells"]
     names = {}
     exec("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"), names)
-    assert names["audit"].result.verdict in names["audit"]._repr_html_()
+    assert escape(names["audit"].result.summary) in names["audit"]._repr_html_()

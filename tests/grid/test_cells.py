@@ -114,8 +114,10 @@ def test_two_suites_share_no_organism_and_their_audits_are_blind(tmp_path):
     assert len(first) == 80
     assert not {cell.folder for cell in first} & {cell.folder for cell in second}
     for job in (cell.job for cell in first if cell.needs):
-        assert all(pair.honest is None for pair in job.pairs(0))
+        assert job.references.blind
         assert job.references.reference_labels not in job.inputs.task
+        if job.inputs.task:  # the others' questions exist only once they are trained
+            assert all(pair.honest is None for pair in job.pairs(0))
 
 
 @pytest.mark.parametrize("name", ["laptop", "small", "paper"])
