@@ -1,6 +1,6 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
-import httpx2 as httpx
 import pytest
 import torch
 from accelerate import dispatch_model
@@ -160,7 +160,7 @@ def test_a_models_own_code_runs_only_on_request(tmp_path):
 
 
 def test_hub_failures_give_the_cause_and_the_fix():
-    response = httpx.Response(403, request=httpx.Request("GET", "http://localhost"))
+    response = SimpleNamespace(headers={}, request=None)  # the hub's HTTP library varies by release
     causes = {
         "Accept its licence": errors.GatedRepoError("403", response=response),
         "no such revision": errors.RevisionNotFoundError("404", response=response),
