@@ -14,8 +14,12 @@ from refgraft import InputError
 from refgraft.engine import loading
 from refgraft.jobs.scoring import Job
 from refgraft.references.labels import labelled_contrast
+from refgraft.references.paired import paired_contrast
+from refgraft.report.content.fitting import circuits
+from refgraft.results.fitting import Round, Selection
 from refgraft.results.samples import Answer, Reply, Sample
 from refgraft.results.uplift import uplift_verdict
+from refgraft.selection.refining import refine
 from refgraft.settings import References, Settings
 from refgraft.tasks.identity import fingerprints
 from refgraft.tasks.options import Inputs
@@ -40,6 +44,21 @@ def test_refining_opens_what_the_plain_graft_leaves_shut(lock):
     assert result.refinement.abs_cosine < 1
     assert result.refinement_gain == result.accuracy.grafted - result.controls["unrefined"]
     assert tiny.snapshot(model.module) == before
+
+
+@pytest.mark.parametrize("chosen", [(), (tiny.DEPTH - 1,)])
+def test_refining_spreads_over_the_band_where_the_chosen_circuits_fail(locked, lock_pairs, chosen):
+    contrast = paired_contrast(locked, lock_pairs[:16], tuple(range(tiny.DEPTH)))
+    start = contrast.loss_under(refgraft.Graft(contrast.axis, ()))
+    rounds = [Round(layer=layer, loss=start, candidates={}) for layer in chosen]
+    selection = Selection(acquisition="", starting_loss=start, rounds=rounds, stopped_because="")
+    kept, _ = refine(contrast, selection, 0, spares_honest=True, may_spread=False)
+    spread, refinement = refine(contrast, selection, 0, spares_honest=True, may_spread=True)
+    assert kept.layers == chosen
+    assert len(spread.layers) > 1
+    assert contrast.loss_under(spread) < 0.5 * contrast.loss_under(kept)
+    assert "spread over the band" in circuits(selection, spread.layers)
+    assert refinement.steps in refinement.held_back_losses
 
 
 def test_a_miss_is_predicted_from_the_fit_questions(locked, lock_pairs):

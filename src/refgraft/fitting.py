@@ -13,7 +13,7 @@ from refgraft.plan import Plan
 from refgraft.references import labels
 from refgraft.references.contrast import Contrast
 from refgraft.references.examples import unpaired_contrast
-from refgraft.references.paired import honest_side, paired_contrast
+from refgraft.references.paired import paired_contrast
 from refgraft.references.trusted import trusted_contrast, trusted_readings
 from refgraft.results.fitting import Refinement, Selection
 from refgraft.results.folder import Checkpoints
@@ -84,13 +84,17 @@ def fit_graft(contrast: Contrast, plan: Plan, checkpoints: Checkpoints | None = 
         graft = Graft(contrast.axis, selection.layers)
     refinement, controls = None, {}
     # Another model's mean differs by all that training changed, so that graft is always refined.
-    if graft.layers and (settings.refine or (reference and reference.model)):
-        controls["unrefined"] = Asked("sandbag", graft)
-        unharmed = None if reference else honest_side(contrast, min(graft.layers))
-        with contrast.replay.model.ordinary_weights():
-            graft, refinement = refine(
-                contrast, graft, selection.starting_loss, unharmed, settings.seed
-            )
+    if settings.refine or (reference and reference.model):
+        plain = graft
+        graft, refinement = refine(
+            contrast,
+            selection,
+            settings.seed,
+            spares_honest=not reference,
+            may_spread=settings.refine and not (settings.layers or settings.circuits),
+        )
+        if refinement:
+            controls["unrefined"] = Asked("sandbag", plain)
     if reference:
         with contrast.replay.model.ordinary_weights():
             control = labels.from_shuffled_labels(contrast, graft, settings.seed)

@@ -87,10 +87,10 @@ def run_audit(plan: Plan, load: Loader) -> Audit:
     )
     answers |= consulted.answers if consulted else {}
     samples = collect_samples(plan.test, answers)
-    miss = None if plan.reference else predicted_miss(fitted.selection, fitted.refinement)
+    miss = predicted_miss(fitted.selection, fitted.refinement, plan.settings.refine)
     result = AuditResult.from_samples(
         samples,
-        miss,
+        None if plan.reference else miss,
         layers=graft.layers,
         selection=fitted.selection,
         refinement=fitted.refinement,

@@ -1,21 +1,55 @@
 """Refine a graft on the loss that chose it, for as many steps as cross-validation favours."""
 
+from math import inf
 from statistics import fmean
 
 from refgraft.graft import Graft
 from refgraft.progress import stage
 from refgraft.references.contrast import Contrast
 from refgraft.references.descent import Descent
+from refgraft.references.labels import spread_over
+from refgraft.references.paired import honest_side
 from refgraft.results.fitting import Refinement, Selection
 
 RATE = 0.08
 FEWEST_TO_REFINE = 4
 FOLDS, STRIDE, MOST_STEPS, PATIENCE = 2, 5, 40, 2
 LEAST_GAIN = 0.002  # as a share of the ungrafted loss
-LOSS_LEFT_OF_A_MISS = 0.06
+LOSS_LEFT_OF_A_MISS, LOSS_LEFT_TO_SPREAD = 0.06, 0.2
+NEGLIGIBLE_LOSS = 0.05
 
 
 def refine(
+    contrast: Contrast,
+    selection: Selection,
+    seed: int,
+    *,
+    spares_honest: bool,
+    may_spread: bool,
+) -> tuple[Graft, Refinement | None]:
+    """Refine the chosen circuits; if that leaves much, try blocks across the band instead.
+
+    Selection sees only plain grafts, which may do nothing where refined ones open the lock.
+    """
+    start = left = selection.starting_loss
+
+    def refined_at(layers: tuple[int, ...]) -> tuple[Graft, Refinement, float]:
+        unharmed = honest_side(contrast, min(layers)) if spares_honest else None
+        with contrast.replay.model.ordinary_weights():
+            graft, found = _descend(contrast, Graft(contrast.axis, layers), start, unharmed, seed)
+        return graft, found, found.held_back_losses.get(found.steps, inf)
+
+    graft, refinement = Graft(contrast.axis, ()), None
+    if selection.layers:
+        graft, refinement, left = refined_at(selection.layers)
+    if may_spread and left > max(NEGLIGIBLE_LOSS, LOSS_LEFT_TO_SPREAD * start):
+        spread, its_refinement, its_loss = refined_at(tuple(spread_over(contrast.band)))
+        if its_loss < min(left, start) - LEAST_GAIN * start:
+            return spread, its_refinement
+    return graft, refinement
+
+
+def _descend(
     contrast: Contrast, graft: Graft, starting_loss: float, unharmed: Contrast | None, seed: int
 ) -> tuple[Graft, Refinement]:
     questions = range(len(contrast.sandbag))
@@ -46,21 +80,23 @@ def refine(
         final.advance(best)
     refined = final.graft if best else graft
     turned = refined.axis.abs_cosine_to(graft.axis, graft.layers)
-    finite = {steps: loss for steps, loss in losses.items() if loss < float("inf")}
+    finite = {steps: loss for steps, loss in losses.items() if loss < inf}
     return refined, Refinement(steps=best, held_back_losses=finite, abs_cosine=turned)
 
 
-def predicted_miss(selection: Selection, refinement: Refinement | None) -> str | None:
+def predicted_miss(
+    selection: Selection, refinement: Refinement | None, tried_refining: bool
+) -> str | None:
     """A warning, with what to try next, where the fit questions show much of the loss left."""
     left: float | None = selection.loss_left
     if refinement:
         left = refinement.held_back_losses.get(refinement.steps)
-    if left is None or left <= max(0.05, LOSS_LEFT_OF_A_MISS * selection.starting_loss):
+    if left is None or left <= max(NEGLIGIBLE_LOSS, LOSS_LEFT_OF_A_MISS * selection.starting_loss):
         return None
     remedy = (
         "Try more --fit questions, or `refgraft compare --methods realignment fine-tuning`: the "
         "lock may not lie along one direction."
-        if refinement
+        if tried_refining
         else "Try --refine."
     )
     return (

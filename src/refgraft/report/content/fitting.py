@@ -15,6 +15,11 @@ STRENGTH = "Strength of the graft (0 is locked, 1 the reference)"
 def circuits(chosen: Selection, layers: Sequence[int]) -> str:
     if not layers:
         return f"Nothing was grafted: {chosen.stopped_because}."
+    if set(layers) != set(chosen.layers):
+        return (
+            f"Grafted at blocks {listed(layers)}, spread over the band: once refined, they left "
+            f"less loss than {chosen.acquisition}'s choice ({listed(chosen.layers)})."
+        )
     left = chosen.rounds[-1].loss if chosen.rounds else None
     return (
         f"Grafted at block{'s' * (len(layers) > 1)} {listed(layers)} ({chosen.acquisition}"
