@@ -1,30 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Linting runs beside the tests, so that neither leaves a core idle.
-MAKEFLAGS += --jobs=2
-
-.PHONY: demo test lint pytest
+.PHONY: demo test
 
 demo: .venv/.installed
 	$(BIN)/refgraft demo
 
-test: lint pytest
-
-lint: .venv/.installed-dev
+test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-pytest: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # torch goes in first and alone, so that nothing else chooses its build.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
