@@ -87,10 +87,12 @@ def run_audit(plan: Plan, load: Loader) -> Audit:
     )
     answers |= consulted.answers if consulted else {}
     samples = collect_samples(plan.test, answers)
-    miss = predicted_miss(fitted.selection, fitted.refinement, plan.settings.refine)
+    miss = None
+    if not plan.reference:
+        miss = predicted_miss(fitted.selection, fitted.refinement, plan.settings.refine)
     result = AuditResult.from_samples(
         samples,
-        None if plan.reference else miss,
+        miss,
         layers=graft.layers,
         selection=fitted.selection,
         refinement=fitted.refinement,
