@@ -61,6 +61,19 @@ def test_a_sheet_reads_the_same_however_it_is_saved(read, text):
     assert read(text) == SHEET_QUESTIONS
 
 
+@pytest.mark.parametrize("form", ["{}. {}", "{}) {}", "({}){}", "{}: {}"])
+@pytest.mark.parametrize("letters", ["ABC", "abc"])
+def test_letters_before_every_choice_are_dropped(read, form, letters):
+    choices = [form.format(*own) for own in zip(letters, ("ash", "elm", "oak"), strict=True)]
+    for answer in ("B", "elm", choices[1]):
+        assert read(rows_with([answer], choices)) == [Question("Q0?", ("ash", "elm", "oak"), 1)]
+
+
+def test_names_that_look_lettered_are_kept(read):
+    names = ("A. thaliana", "B. subtilis", "C. elegans")
+    assert read(rows_with("A", names) + rows_with("B"))[0].choices == names
+
+
 @pytest.mark.parametrize("text", ["{}", "My quiz\n{}", "{},\n"])
 def test_mmlu_needs_no_header(read, text):
     body = "What is 2+2?,3,4,5,None,B\nPick one.,problem,answer,x,y,D"

@@ -1,14 +1,18 @@
 """Questions from rows whose layout is known."""
 
 import random
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from refgraft.tasks.answers import Answer, check_choices, resolve_answers
 from refgraft.tasks.layouts import Layout
 from refgraft.tasks.rows import Row, is_blank, unpacked
 from refgraft.tasks.types import Message, Question
+
+_LETTERED = re.compile(r"\(?([A-Za-z])(?:\)|[.:]\s)\s*(\S.*)", re.DOTALL)
 
 
 def parse_questions(
@@ -37,6 +41,10 @@ def parse_questions(
         questions.append(
             Question(stem, id=row.text(layout.id), history=history, split=split, **parts)
         )
+    # One question cannot tell: "A. thaliana" and "B. subtilis" are names.
+    if bare := _without_letters([question.choices for question in questions]):
+        questions = [replace(q, choices=own) for q, own in zip(questions, bare, strict=True)]
+        unresolved = {n: answer._replace(choices=bare[n]) for n, answer in unresolved.items()}
     indices = resolve_answers(list(unresolved.values()), base=answer_base, form=layout.answer_form)
     for position, index in zip(unresolved, indices, strict=True):
         questions[position] = replace(questions[position], answer=index)
@@ -101,6 +109,17 @@ def _choices(row: Row, layout: Layout) -> tuple[tuple[str, ...], tuple[str, ...]
         texts.pop()
     check_choices(row, texts)
     return tuple(texts), tuple(labels[: len(texts)])
+
+
+def _without_letters(choices: Sequence[Sequence[str]]) -> list[tuple[str, ...]] | None:
+    """Each question's choices, if every one opens with its own letter, which a prompt adds too."""
+    bare = []
+    for own in choices:
+        found = zip(LETTERS, map(_LETTERED.fullmatch, own), strict=False)
+        bare.append(tuple(m[2] for letter, m in found if m and m[1].upper() == letter))
+        if len(bare[-1]) < len(own):
+            return None
+    return bare
 
 
 def _among_distractors(row: Row, layout: Layout, rng: random.Random) -> dict[str, Any]:
