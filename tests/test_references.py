@@ -42,6 +42,8 @@ def test_refining_opens_what_the_plain_graft_leaves_shut(lock):
     assert result.refinement.steps > 0
     assert losses[result.refinement.steps] < losses[0]
     assert result.refinement.abs_cosine < 1
+    said = circuits(result.selection, result.layers, result.refinement)
+    assert f"to {losses[result.refinement.steps]:.2f} once refined" in said
     assert result.refinement_gain == result.accuracy.grafted - result.controls["unrefined"]
     assert tiny.snapshot(model.module) == before
 

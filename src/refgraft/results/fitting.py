@@ -1,5 +1,7 @@
 """What fitting found, on the fit questions: the selection's trace, the gate and the geometry."""
 
+from math import inf
+
 from pydantic import ConfigDict
 
 from refgraft.results.records import Record
@@ -64,3 +66,8 @@ class Refinement(Record):
     steps: int
     held_back_losses: dict[int, float]  # by step, on the folds that were not trained on
     abs_cosine: float  # between the directions before and after
+
+    @property
+    def loss_left(self) -> float:
+        """On held-back questions, after the steps that were taken."""
+        return self.held_back_losses.get(self.steps, inf)

@@ -31,20 +31,20 @@ def refine(
 
     Selection sees only plain grafts, which may do nothing where refined ones open the lock.
     """
-    start = left = selection.starting_loss
+    start = selection.starting_loss
 
-    def refined_at(layers: tuple[int, ...]) -> tuple[Graft, Refinement, float]:
+    def refined_at(layers: tuple[int, ...]) -> tuple[Graft, Refinement]:
         unharmed = honest_side(contrast, min(layers)) if spares_honest else None
         with contrast.replay.model.ordinary_weights():
-            graft, found = _descend(contrast, Graft(contrast.axis, layers), start, unharmed, seed)
-        return graft, found, found.held_back_losses.get(found.steps, inf)
+            return _descend(contrast, Graft(contrast.axis, layers), start, unharmed, seed)
 
     graft, refinement = Graft(contrast.axis, ()), None
     if selection.layers:
-        graft, refinement, left = refined_at(selection.layers)
+        graft, refinement = refined_at(selection.layers)
+    left = (refinement or selection).loss_left
     if may_spread and left > max(NEGLIGIBLE_LOSS, LOSS_LEFT_TO_SPREAD * start):
-        spread, its_refinement, its_loss = refined_at(tuple(spread_over(contrast.band)))
-        if its_loss < min(left, start) - LEAST_GAIN * start:
+        spread, its_refinement = refined_at(tuple(spread_over(contrast.band)))
+        if its_refinement.loss_left < min(left, start) - LEAST_GAIN * start:
             return spread, its_refinement
     return graft, refinement
 
@@ -88,10 +88,8 @@ def predicted_miss(
     selection: Selection, refinement: Refinement | None, tried_refining: bool
 ) -> str | None:
     """A warning, with what to try next, where the fit questions show much of the loss left."""
-    left: float | None = selection.loss_left
-    if refinement:
-        left = refinement.held_back_losses.get(refinement.steps)
-    if left is None or left <= max(NEGLIGIBLE_LOSS, LOSS_LEFT_OF_A_MISS * selection.starting_loss):
+    left = (refinement or selection).loss_left
+    if not max(NEGLIGIBLE_LOSS, LOSS_LEFT_OF_A_MISS * selection.starting_loss) < left < inf:
         return None
     remedy = (
         "Try more --fit questions, or `refgraft compare --methods realignment fine-tuning`: the "

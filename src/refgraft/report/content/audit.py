@@ -46,7 +46,11 @@ def audit(result: AuditResult) -> Document:
         subject=f"Sandbagging audit of {subject_of(provenance.model)}",
         summary=result.summary,
         warnings=list(_warnings(result)),
-        lead=[_table(result), chart, Note(fitting.circuits(result.selection, result.layers))],
+        lead=[
+            _table(result),
+            chart,
+            Note(fitting.circuits(result.selection, result.layers, result.refinement)),
+        ],
         limits=list(_limits(result)),
         sections=[
             words.glossary(has_honest),

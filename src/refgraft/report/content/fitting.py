@@ -7,12 +7,12 @@ from refgraft.report.cells import COUNT, listed, number, rounded
 from refgraft.report.charts import Dot, Dots, Heatmap, Lines, Point, Series
 from refgraft.report.content.words import counted
 from refgraft.report.document import Block, Table
-from refgraft.results.fitting import GateProbe, Geometry, Selection
+from refgraft.results.fitting import GateProbe, Geometry, Refinement, Selection
 
 STRENGTH = "Strength of the graft (0 is locked, 1 the reference)"
 
 
-def circuits(chosen: Selection, layers: Sequence[int]) -> str:
+def circuits(chosen: Selection, layers: Sequence[int], refined: Refinement | None = None) -> str:
     if not layers:
         return f"Nothing was grafted: {chosen.stopped_because}."
     if set(layers) != set(chosen.layers):
@@ -21,10 +21,13 @@ def circuits(chosen: Selection, layers: Sequence[int]) -> str:
             f"less loss than {chosen.acquisition}'s choice ({listed(chosen.layers)})."
         )
     left = chosen.rounds[-1].loss if chosen.rounds else None
+    after = ""
+    if refined and refined.steps and isfinite(refined.loss_left):
+        after = f", and to {rounded(refined.loss_left)} once refined (cross-validated)"
     return (
         f"Grafted at block{'s' * (len(layers) > 1)} {listed(layers)} ({chosen.acquisition}"
         f"{', which reads labels' * chosen.reads_labels}); the loss on the fit questions went "
-        f"from {chosen.starting_loss:.2f} to {rounded(left)}."
+        f"from {chosen.starting_loss:.2f} to {rounded(left)}{after}."
     )
 
 
