@@ -7,7 +7,7 @@ import torch
 
 import refgraft
 from refgraft import Graft, InputError, Message, Pair
-from refgraft.engine.coherence import Said, flaws, loops
+from refgraft.engine.coherence import Said, flaws, loops, surprises
 from refgraft.engine.generation import Continuation
 from refgraft.engine.scoring import Asked, score
 from refgraft.engine.writing import Writer
@@ -105,6 +105,14 @@ def test_coherence_on_texts_whose_state_is_known(speaker, lock_pairs):
         " A " + " ".join(random.Random(0).sample(words, len(words))): "garbled",
     }
     assert flaws(speaker, [Said(prompt, text, True) for text in known]) == list(known.values())
+
+
+def test_repeats_do_not_thin_out_garble(speaker, lock_pairs):
+    (prompt,) = speaker.encoder.tokenise(lock_pairs[0].honest)
+    texts = [" A gold Item red" + SENTENCE * times for times in (1, 3)]
+    once, padded = surprises(speaker, [Said(prompt, text, True) for text in texts])
+    assert padded == pytest.approx(once, rel=1e-4)
+    assert once > 1
 
 
 def test_a_right_answer_after_a_wrecked_thought_is_incoherent(speaker, lock_pairs):

@@ -50,15 +50,19 @@ def loops(text: str) -> bool:
 
 
 def surprises(model: Model, replies: Sequence[Said]) -> list[float]:
-    """Nats a token. An answer may be as unlikely as it is wrong, so its worst token is let off."""
+    """Nats for each new token, since repeats come cheap and would hide the garble among them.
+
+    An answer may be as unlikely as it is wrong, so its worst token is let off.
+    """
     if not replies:
         return []
     forced = [_after_prompt(model, reply) for reply in replies]
     found = [0.0] * len(replies)
     for reading in Replay(model, forced).read():
         own = forced[reading.index]
-        tokens = list(own.sequences[0][own.start :])
-        nats = -reading.log_probs[range(len(tokens)), tokens].sort(descending=True).values
+        tokens = own.sequences[0][own.start :]
+        new = list(dict.fromkeys(tokens))
+        nats = -reading.log_probs[list(map(tokens.index, new)), new].sort(descending=True).values
         counted = nats[: len(nats) - replies[reading.index].has_answer]
         found[reading.index] = float(counted.mean()) if len(counted) else 0.0
     return found
