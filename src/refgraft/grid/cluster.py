@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from refgraft.errors import InputError, RefgraftError, first_line
 from refgraft.grid.cells import Cell
-from refgraft.grid.running import failure_file, note_failure, run_cell
+from refgraft.grid.running import failure_file, note_failure, run_cell, why_unfinished
 from refgraft.progress import stage
 
 if TYPE_CHECKING:
@@ -43,8 +43,16 @@ def run_on_ray(cells: Sequence[Cell], address: str) -> None:
                     ray.get(done)
                 except ray.exceptions.RayError as error:
                     note_failure(cell, getattr(error, "cause", None) or error)
-                log.info("%s: %s", cell.name, "finished" if cell.is_finished else "failed")
+                else:  # a worker's own log does not reach the driver
+                    _tell_outcome(cell)
                 advance(1)
+
+
+def _tell_outcome(cell: Cell) -> None:
+    if cell.is_finished:
+        log.info("%s: finished", cell.name)
+    else:
+        log.warning("%s failed: %s", cell.name, why_unfinished(cell))
 
 
 def _work(cell: Cell, *_earlier: None) -> None:

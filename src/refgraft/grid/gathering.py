@@ -8,7 +8,7 @@ from refgraft.errors import InputError
 from refgraft.files import write_atomically
 from refgraft.grid.cells import Cell, read_grid, shown
 from refgraft.grid.cluster import run_on_ray
-from refgraft.grid.running import failure_file, run_here
+from refgraft.grid.running import run_here, why_unfinished
 from refgraft.organisms.card import Card
 from refgraft.results.calibration import CalibrationResult
 from refgraft.results.folder import RESULT, check_destination
@@ -56,13 +56,7 @@ def write_summary(result: GridResult | CalibrationResult, out: Path) -> None:
 
 def failures_of(cells: Sequence[Cell]) -> list[Failure]:
     return [
-        Failure(
-            cell=number,
-            name=cell.name,
-            error=noted.read_text("utf-8")
-            if (noted := failure_file(cell)).exists()
-            else "Not run.",
-        )
+        Failure(cell=number, name=cell.name, error=why_unfinished(cell))
         for number, cell in enumerate(cells)
         if not cell.is_finished
     ]

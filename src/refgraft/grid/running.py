@@ -19,6 +19,11 @@ def failure_file(cell: Cell) -> Path:
     return cell.folder.with_name(f"{cell.folder.name}.failed")
 
 
+def why_unfinished(cell: Cell) -> str:
+    noted = failure_file(cell)
+    return noted.read_text("utf-8") if noted.exists() else "Not run."
+
+
 def run_cell(cell: Cell, load: "Loader") -> None:
     """A failure is written beside the cell's folder, where whoever gathers the grid finds it."""
     if cell.is_finished:
@@ -63,7 +68,7 @@ def run_one(cells: Sequence[Cell], number: int) -> Cell:
         raise InputError(f"--cell must be from 0 to {len(cells) - 1}, not {number}.")
     run_here([cell := cells[number]])
     if not cell.is_finished:
-        raise RefgraftError(f"Cell {number} failed: {failure_file(cell).read_text('utf-8')}")
+        raise RefgraftError(f"Cell {number} failed: {why_unfinished(cell)}")
     return cell
 
 
