@@ -121,9 +121,14 @@ def test_ray_gives_the_same_results_though_a_worker_and_the_driver_are_killed(gr
         survivor.kill()
     before = finished(out)
 
+    subprocess.run(command, check=True, capture_output=True)
+    assert before.items() <= finished(out).items()
+    here = refgraft.run_grid(grid, tmp_path / "here")
+    assert (refgraft.read_result(out).rows, here.failures) == (here.rows, [])
+
     grid.write_text(grid.read_text("utf-8") + BROKEN, "utf-8")
     rerun = subprocess.run(command, check=False, capture_output=True, text=True)
-    assert before.items() <= finished(out).items()
+    assert rerun.returncode == 1
     here, on_ray = refgraft.run_grid(grid, tmp_path / "here"), refgraft.read_result(out)
     assert (on_ray.rows, on_ray.failures) == (here.rows, here.failures)
     assert [failure.name for failure in here.failures] == ["broken", "after"]

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from refgraft.errors import InputError, RefgraftError, first_line
 from refgraft.grid.cells import Cell
-from refgraft.grid.running import failure_file, note_failure, run_cell, why_unfinished
+from refgraft.grid.running import (
+    failure_file,
+    note_failure,
+    run_cell,
+    warn_of_failure,
+    why_unfinished,
+)
 from refgraft.progress import stage
 
 if TYPE_CHECKING:
@@ -52,7 +58,7 @@ def _tell_outcome(cell: Cell) -> None:
     if cell.is_finished:
         log.info("%s: finished", cell.name)
     else:
-        log.warning("%s failed: %s", cell.name, why_unfinished(cell))
+        warn_of_failure(cell, why_unfinished(cell))
 
 
 def _work(cell: Cell, *_earlier: None) -> None:

@@ -42,8 +42,12 @@ def run_cell(cell: Cell, load: "Loader") -> None:
 
 def note_failure(cell: Cell, error: BaseException) -> None:
     write_atomically(failure_file(cell), described(error))
-    log.warning("%s failed: %s", cell.name, described(error))
+    warn_of_failure(cell, described(error))
     log.debug("Its traceback:", exc_info=error)
+
+
+def warn_of_failure(cell: Cell, reason: str) -> None:
+    log.warning("%s failed: %s", cell.name, reason)
 
 
 def run_here(cells: Sequence[Cell]) -> None:
