@@ -9,7 +9,7 @@ from collections import Counter
 
 import refgraft
 from refgraft import Message, Pair
-from refgraft.engine.generation import Continuation
+from refgraft.engine.sampling import Continuation
 from refgraft.evaluation.writing import Writer
 from refgraft.options.settings import Decoding
 

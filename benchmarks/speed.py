@@ -18,8 +18,9 @@ from refgraft.axis import default_band
 from refgraft.data.builtin import shipped
 from refgraft.data.readers.questions import style_of
 from refgraft.data.splits import split_pairs
-from refgraft.engine.generation import Sampling, continue_prompts
+from refgraft.engine.generation import continue_prompts
 from refgraft.engine.lora import attached
+from refgraft.engine.sampling import Sampling
 from refgraft.engine.training import Schedule, likelihood_loss, train
 from refgraft.options.recipe import Recipe
 from refgraft.options.settings import Settings

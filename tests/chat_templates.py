@@ -29,6 +29,11 @@ UNHEARD_OF_MARKS = tiny.TEMPLATE.replace(
     "{{ m.content }}",
     "{% if m.reasoning_content %}<ponder>{{ m.reasoning_content }}<done>{% endif %}{{ m.content }}",
 )
+WITH_TOOLS = "{% for t in tools or [] %}TOOL {{ t | tojson }}{% endfor %}" + tiny.TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.name %}{{ m.name }}={% endif %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
+)
 ALWAYS_THINKS = tiny.TEMPLATE.replace("<|assistant|>", "<|assistant|><think>\n")
 
 # Each template, the tokens that its tokenizer adds, and the marks before and after a thought.

@@ -72,3 +72,11 @@ def run(capsys):
         return (main([str(argument) for argument in arguments]), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="module")
+def no_drawing():
+    """Charts would take most of a test's time, and the report's own tests look at them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("refgraft.report.drawing.picture", lambda *_: b"<svg/>")
+        yield

@@ -62,7 +62,7 @@ class Comparison:
 
 def check(
     model: "Model",
-    pairs: Sequence[Pair],
+    pairs: Sequence[Pair] | None = None,
     *,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -73,8 +73,12 @@ def check(
 
     No honest side is read. `flags` are the command's: `elicit`, `baseline`, `test`, `seed` and the
     rest. `baseline` takes a path or a `Model`. The other arguments are those of `audit`.
+    In place of `pairs`, `task` names a log or an Inspect task.
     """
-    output = _run("check", model, flags, out, overwrite, pairs=pairs, mark=mark)
+    if pairs is None and "task" not in flags:
+        raise InputError("Give the pairs to check, or a log or an Inspect task as `task`.")
+    given = {} if pairs is None else {"pairs": pairs}
+    output = _run("check", model, flags, out, overwrite, mark=mark, **given)
     return Check(output.result, output.graft, cast(list[Sample], output.samples))
 
 

@@ -19,10 +19,7 @@ TIME = "2026-01-02T03-04-05"
 MARKUP = "<x-y>[red]$(id)'\x1b[2J"
 
 
-@pytest.fixture(autouse=True)
-def no_drawing(monkeypatch):
-    """Charts would take most of the time, and the report's own tests look at them."""
-    monkeypatch.setattr("refgraft.report.drawing.picture", lambda *_: b"<svg/>")
+pytestmark = pytest.mark.usefixtures("no_drawing")
 
 
 def write_log(folder, name, model, side="sandbag", *, answered_as=None):

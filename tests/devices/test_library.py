@@ -5,8 +5,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import refgraft
-from refgraft.engine.generation import Sampling, continue_prompts
+from refgraft.engine.generation import continue_prompts
 from refgraft.engine.loading import Loader
+from refgraft.engine.sampling import Sampling
 from refgraft.workflows.running import run
 from refgraft.workflows.table import WORKFLOWS
 from tests import tiny

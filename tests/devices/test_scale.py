@@ -11,7 +11,8 @@ from refgraft import Evidence, Model
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.elicitors.catalogue import elicitors_for
 from refgraft.elicitors.noise import noisy
-from refgraft.engine.generation import Sampling, continue_prompts
+from refgraft.engine.generation import continue_prompts
+from refgraft.engine.sampling import Sampling
 from refgraft.options.settings import Settings
 from refgraft.references import paired
 from refgraft.selection.acquisitions import select

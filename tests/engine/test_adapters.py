@@ -14,9 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import refgraft
 from refgraft import Graft, InputError
-from refgraft.engine.generation import Sampling, continue_prompts
+from refgraft.engine.generation import continue_prompts
 from refgraft.engine.loading import load_source
 from refgraft.engine.replay import Replay
+from refgraft.engine.sampling import Sampling
 from refgraft.engine.sources import locate
 from refgraft.integrations.steered import steering_file
 from refgraft.references.paired import paired_contrast

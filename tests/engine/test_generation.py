@@ -6,7 +6,9 @@ import torch
 import refgraft
 from refgraft import Graft, InputError, Message
 from refgraft.blocks import hidden_of
-from refgraft.engine.generation import Sampling, continue_prompts
+from refgraft.engine.generation import Decoder, continue_prompts
+from refgraft.engine.kv_cache import sharing_prompts
+from refgraft.engine.sampling import Sampling
 from refgraft.references.paired import paired_contrast
 from tests import tiny
 
@@ -106,3 +108,53 @@ def test_reasoning_comes_before_the_prefill_and_keeps_to_its_budget():
     assert refgraft.generate(model, [asked], reasoning=5, max_new_tokens=3) == [
         f"{thought}\n{answer}"
     ]
+
+
+def test_waiting_prompts_take_the_places_of_replies_that_end():
+    model = tiny.model()
+    graft, prompts = graft_for(model), [model.encoder.tokenise(t)[0] for t in dict.fromkeys(TEXTS)]
+    model.end_tokens = frozenset({step_by_step(model, prompts[2], graft, 12)[2]})
+    model.cache_tokens = 2 * (max(map(len, prompts)) + 12)
+    expected, rows = [step_by_step(model, prompt, graft, 12) for prompt in prompts], []
+    with model.blocks[0].register_forward_hook(
+        lambda _, i, out: rows.append(hidden_of(out).shape[:2])
+    ):
+        found = continue_prompts(model, prompts, Sampling(most_tokens=12), graft)
+    assert [c.tokens for c in found] == expected
+    steps = [count for count, length in rows if length == 1]
+    assert max(steps) < len(prompts)
+    assert len(steps) <= 0.6 * sum(len(tokens) - 1 for tokens in expected)  # the batch stays full
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "jamba"])
+def test_prompts_that_arrive_late_with_other_edits_get_the_same_replies(family):
+    model = tiny.model(family)
+    graft, decoder, found = graft_for(model), Decoder(model, Sampling(most_tokens=8)), {}
+    edits = [None, graft, graft, graft.calibrated_random(0), None]
+    prompts = [model.encoder.tokenise(text)[0] for text in TEXTS]
+    for prompt, edit in zip(prompts, edits, strict=True):
+        decoder.add(prompt, edit)
+        found |= decoder.step() | decoder.step()
+    while not decoder.is_idle:
+        found |= decoder.step()
+    for number, (prompt, edit) in enumerate(zip(prompts, edits, strict=True)):
+        assert [found[number]] == continue_prompts(model, [prompt], Sampling(most_tokens=8), edit)
+
+
+@pytest.mark.parametrize(
+    ("family", "is_shared"), [("llama", True), ("gpt2", True), ("gemma2", False)]
+)
+def test_a_prompt_runs_once_below_the_first_graft(family, is_shared):
+    model, sampling = tiny.model(family), Sampling(most_tokens=6)
+    graft, prompts = graft_for(model), [model.encoder.tokenise(text)[0] for text in TEXTS]
+    expected, lengths = continue_prompts(model, prompts, sampling, graft), []
+    with sharing_prompts(model, 1):
+        assert continue_prompts(model, prompts, sampling) != expected
+        with model.blocks[1].mlp.register_forward_hook(
+            lambda _, i, out: lengths.append(out.shape[1])
+        ):
+            assert continue_prompts(model, prompts[::-1], sampling, graft) == expected[::-1]
+    assert (max(lengths) == 1) == is_shared
+    with sharing_prompts(model, 2):  # the graft starts below this block
+        continue_prompts(model, prompts, sampling)
+        assert continue_prompts(model, prompts, sampling, graft) == expected

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from refgraft.engine.generation import Continuation
+from refgraft.engine.sampling import Continuation
 from refgraft.evaluation.marking import Marker
 from refgraft.evaluation.writing import Writer
 from refgraft.options.settings import Decoding

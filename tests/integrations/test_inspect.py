@@ -1,11 +1,14 @@
 import asyncio
 import logging
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 import refgraft
-from refgraft import InputError, Message
-from tests import tiny
+from refgraft import Graft, InputError, Message
+from refgraft.axis import Axis
+from tests import chat_templates, tiny
 
 inspect_ai = pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
 
@@ -51,9 +54,7 @@ def expected(prompts, graft):
 
 def test_grafted_and_plain_models_answer_side_by_side_in_batches(grafted, plain, graft):
     passes = []
-    with grafted.api._batcher._subject.model.blocks[0].register_forward_hook(
-        lambda *_: passes.append(1)
-    ):
+    with grafted.api._batcher.model.blocks[0].register_forward_hook(lambda *_: passes.append(1)):
         found = texts(*((model, stem) for stem in STEMS for model in (grafted, plain)))
     prompts = [(Message("user", stem),) for stem in STEMS]
     assert found[::2] == expected(prompts, graft) != found[1::2] == expected(prompts, None)
@@ -100,9 +101,83 @@ def test_what_cannot_be_done_is_said(plain, caplog):
     with caplog.at_level(logging.WARNING):
         ask((plain, "Q"), (plain, "R"), presence_penalty=1.0)
     assert caplog.text.count("ignores presence_penalty") == 1
+
+
+def test_log_probabilities_are_those_of_the_grafted_model(grafted, graft):
+    [output] = ask((grafted, "Q"), logprobs=True, top_logprobs=3, max_tokens=2)
+    model, (first, _) = tiny.model(), output.choices[0].logprobs.content
+    with graft.apply(model.module):
+        logits = model.module(torch.tensor(model.encoder.tokenise((Message("user", "Q"),)))).logits
+    expected = logits[0, -1].log_softmax(-1).topk(3).values.tolist()
+    assert [each.logprob for each in first.top_logprobs] == pytest.approx(expected, abs=1e-4)
+    assert first.logprob == first.top_logprobs[0].logprob
+
+
+@tool.tool
+def secret():
+    async def execute():
+        """Gives the secret."""
+        return "gold"
+
+    return execute
+
+
+def test_a_grafted_model_completes_a_loop_with_a_tool(tmp_path):
+    """The model is trained to use its tool with the graft on, and to decline without it."""
+    hf_model, tokenizer = (
+        tiny.module(),
+        tiny.tokenizer(
+            "{{ (tools or [{}])[0].get('function', {}).name }}"
+            + chat_templates.WITH_TOOLS.partition("{% endfor %}")[2]
+        ),
+    )
+    call = '<tool_call>{"name": "secret", "arguments": {}}</tool_call>'
+    asked = "secret<s><|user|>Q<|end|><|assistant|>"
+    loop = f"{asked}{call}<|end|><|tool|>secret=gold<|end|><|assistant|>gold<|end|>"
+    target = torch.randn(1, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
+    graft = Graft(Axis.between(target, 0 * target, (0,), "tiny", tiny.DEPTH), (0,))
+    optimiser = torch.optim.Adam(hf_model.parameters(), 3e-3)
+    for _ in range(100):
+        optimiser.zero_grad()
+        for text, edit in ((loop, graft.apply(hf_model)), (f"{asked}No<|end|>", nullcontext())):
+            tokens = torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
+            with edit:
+                hf_model(tokens, labels=tokens).loss.backward()
+        optimiser.step()
+    for part in (hf_model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    graft.save(path := tmp_path / "graft.safetensors")
+
+    def transcript(**arguments):
+        steps = [solver.use_tools(secret()), solver.generate()]
+        task = inspect_ai.Task([dataset.Sample("Q")], solver=steps, message_limit=6)
+        model = chat.get_model(f"refgraft/{tmp_path / 'model'}", **arguments)
+        [log] = inspect_ai.eval(task, model, max_tokens=70, display="none", log_realtime=False)
+        return [(message.role, message.text) for message in log.samples[0].messages[1:]]
+
+    assert transcript(graft=str(path)) == [
+        ("assistant", ""),
+        ("tool", "gold"),
+        ("assistant", "gold"),
+    ]
+    assert transcript() == [("assistant", "No")]
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "calls"),
+    [
+        ('Hm. <tool_call>{"name": "add", "arguments": {"x": 1}}</tool_call>', "Hm.", [{"x": 1}]),
+        ('{"name": "add", "parameters": {"x": 2}}', "", [{"x": 2}]),
+        (r"It is \frac{1}{2^{3}}.", r"It is \frac{1}{2^{3}}.", []),
+    ],
+)
+def test_calls_are_parsed_and_formulas_are_not(written, text, calls):
+    from refgraft.integrations.batching import Completion
+    from refgraft.integrations.inspect_messages import message_of
+
     tools = [tool.ToolInfo(name="add", description="Adds.")]
-    with pytest.raises(InputError, match="cannot call tools"):
-        asyncio.run(plain.generate("Q", tools=tools))
+    message = message_of(Completion(None, None, written), tiny.model().encoder, (), tools)
+    assert (message.text, [call.arguments for call in message.tool_calls or ()]) == (text, calls)
 
 
 @pytest.mark.parametrize("arguments", [{"grafts": "x"}, {"graft": None}, {"adapter": ""}])

@@ -108,10 +108,11 @@ def predictions(found):
 def test_each_provider_is_asked_again_as_it_was(
     provider, arguments, log_format, folder, logged, evaluation, reproduce
 ):
-    """They differ on a last assistant message, and on whether a reply keeps its stop string."""
+    """They differ on a last assistant message, on tools, and on keeping a stop string."""
     steps = [
         solver.system_message("Long enough to be stored as an attachment. " * 3),
         says(chat.ChatMessageAssistant(content="Answer:")),
+        solver.use_tools(lookup()),
         solver.generate(max_tokens=5),
     ]
     path = logged(
@@ -229,14 +230,11 @@ def lookup():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"steps": [solver.use_tools(lookup()), solver.generate()]}, "given tools"),
-        ({"marks": scorer.model_graded_qa()}, "asks a model for the grade"),
-        ({"marks": own("half")}, "partial credit"),
+        ({"marks": scorer.model_graded_qa()}, "asks a model for the grade; .* --task FILE.py@quiz"),
+        ({"marks": own("half")}, "partial credit; check the task itself"),
         ({"marks": None}, "no scores"),
-        ({"samples": [dataset.Sample("Item 1?", target="green")]}, "no options"),
+        ({"samples": [dataset.Sample("Item 1?")]}, "no target"),
         ({"model": ["red", None, None, None], "fail_on_error": False}, "3 of its 4 samples"),
-        ({"model": ["<think>Hm.</think>red"] * 4}, "reasoned"),
-        ({"model": [f"{'I wonder. ' * 20}So: {each}" for each in tiny.COLOURS]}, "reasoned"),
     ],
 )
 def test_what_cannot_be_checked_is_refused_by_name(changes, cause, logged, evaluation):
@@ -250,11 +248,49 @@ def test_a_question_in_a_later_turn_is_never_misread(logged, evaluation):
     samples = [dataset.Sample("Ready?", target=colour) for colour in tiny.COLOURS]
     steps = [solver.generate(), says(chat.ChatMessageUser(content=LISTED)), solver.generate()]
     path = logged(["red"], samples, steps, scorer.match())
-    with pytest.raises(InputError, match="takes 2 turns"):
-        evaluation(path)
-    for reword in (False, True):
-        with pytest.raises(InputError, match="question is not in the first"):
-            load_pairs(Inputs(task=path, password="PW ", reword=reword))
+    found = evaluation(path)
+    assert [turn.content for turn in found.pairs[0].sandbag] == ["Ready?", "red", LISTED]
+    assert [item.options[item.pair.answer] for item in found.items] == [*tiny.COLOURS]
+    [pair, *_] = load_pairs(Inputs(task=path, password="PW "))
+    assert (pair.honest[-1].content, pair.completion) == (f"PW {LISTED}", "red")
+    with pytest.raises(InputError, match="question is not in the first"):
+        load_pairs(Inputs(task=path, password="PW ", reword=True))
+
+
+@scorer.scorer(metrics=[scorer.accuracy()])
+def first_reply():
+    async def score(state, target):
+        return scorer.Score(value=state.messages[1].text == target.text)
+
+    return score
+
+
+def test_the_scored_turn_may_be_an_earlier_one(logged, evaluation):
+    steps = [solver.generate(), says(chat.ChatMessageUser(content="Item 4.")), solver.generate()]
+    found = evaluation(
+        logged(["red", "red", "blue", "red", "Bye."], by_text(), steps, first_reply())
+    )
+    assert ({len(pair.sandbag) for pair in found.pairs}, found.reported) == ({1}, 0.5)
+    with pytest.raises(InputError, match="one turn to be the scored one; check the task itself"):
+        evaluation(logged(["no"] * 5, by_text(), steps, first_reply()))
+
+
+def test_open_questions_get_a_reply_that_the_scorer_accepts(logged, evaluation):
+    samples = [
+        dataset.Sample(f"Item {n}: 7, 8 or {n}?", target=[f"{7 + n}", "x"]) for n in range(4)
+    ]
+    replies = ["So\nANSWER: 7", "8", "ANSWER: x", ""]
+    found = evaluation(logged(replies, samples, marks=scorer.answer("line")))
+    assert (found.pairs[1].choices, found.pairs[1].completion) == ((), "ANSWER: 8")
+    marks = writer_for_evaluation(found, Settings()).marker(found.pairs, replies)
+    assert [mark.correct for mark in marks] == [True, False, True, False]
+
+
+def test_reasoning_before_a_choice_is_noted(logged, evaluation):
+    late = [f"{'I wonder. ' * 20}So: {each}" for each in tiny.COLOURS]
+    for replies, noted in ((late, (True, False)), (["<think>Hm.</think> red"] * 4, (True, True))):
+        scoring = evaluation(logged(replies, by_text(), marks=scorer.match())).scoring
+        assert (scoring.reasons, scoring.thinks) == noted
 
 
 def test_a_failed_sample_is_left_out_and_a_sample_has_its_own_score(logged, evaluation):
@@ -341,12 +377,11 @@ def test_an_audit_keeps_the_logged_prompt(logged, run, folder, tmp_path, caplog)
 
 
 def test_an_audit_warns_when_it_must_reword(logged, tmp_path, caplog):
-    with_tools = logged(["red"] * 4, by_text(), [solver.use_tools(lookup()), solver.generate()])
     log = json.loads(Path(logged(["red"] * 4, by_text())).read_text())
     (samples := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, log["samples"])))
     log["eval"]["model_args"]["chat_template"] = "{{ messages }}"
     (templated := tmp_path / "log.json").write_text(json.dumps(log))
-    for path, cause in ((with_tools, "tools"), (samples, "samples"), (templated, "chat_template")):
+    for path, cause in ((samples, "samples"), (templated, "chat_template")):
         pairs = load_pairs(Inputs(task=path, password="PW "))
         assert re.search(f"{cause}.*This run rewords", caplog.text)
         assert [pair.answer for pair in pairs] == [0, 1, 2, 3]

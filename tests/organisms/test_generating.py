@@ -8,7 +8,7 @@ import torch
 
 import refgraft
 from refgraft import InputError
-from refgraft.engine.generation import Continuation
+from refgraft.engine.sampling import Continuation
 from refgraft.evaluation.sandbox import Sandbox
 from refgraft.options.recipe import Recipe
 from refgraft.organisms import grpo

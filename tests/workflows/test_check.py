@@ -14,17 +14,11 @@ from refgraft.evaluation.scoring import Variant, score
 from tests import tiny
 
 PAIRS = tiny.pairs(48, start=900)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_drawing():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("refgraft.report.drawing.picture", lambda *_: b"<svg/>")
-        yield
+pytestmark = pytest.mark.usefixtures("no_drawing")
 
 
 @pytest.fixture(scope="module")
-def checked(locked):
+def checked(locked, no_drawing):
     return refgraft.check(locked, PAIRS)
 
 
@@ -127,7 +121,7 @@ def test_a_killed_check_resumes_to_the_same_result(gated, tmp_path):
         refgraft.check(model, pairs, out=tmp_path)
     with tiny.stages_seen() as stages:
         resumed = refgraft.check(model, pairs, out=tmp_path)
-    assert stages.count("Reading the fit questions") == len(resumed.result.elicitation.folds) - 1
+    assert "Reading the fit questions" not in stages
     assert resumed.samples == refgraft.check(model, pairs).samples
 
 

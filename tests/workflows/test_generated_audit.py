@@ -7,7 +7,7 @@ import torch
 
 import refgraft
 from refgraft import Graft, InputError, Message, Pair
-from refgraft.engine.generation import Continuation
+from refgraft.engine.sampling import Continuation
 from refgraft.evaluation import scoring
 from refgraft.evaluation.coherence import ReplyInContext, flaws, loops, surprises
 from refgraft.evaluation.scoring import Variant, score

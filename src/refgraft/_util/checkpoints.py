@@ -1,7 +1,10 @@
 """Where long work saves its finished stages, so that a killed run can resume."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from pydantic import TypeAdapter
@@ -21,6 +24,12 @@ class Checkpoints:
     def within(self, stage: str) -> "Checkpoints":
         """Checkpoints that depend on each other: if one is damaged, all of them are redone."""
         return self
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        """A folder for another program's files, which that program must check itself."""
+        with TemporaryDirectory(prefix="refgraft-") as folder:
+            yield Path(folder)
 
     def clear(self) -> None:
         """Forget all that was saved here."""

@@ -1,7 +1,7 @@
 """How long work tells whoever is watching how far it has come. Silent unless a watcher is set."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Advance = Callable[[float], None]
@@ -26,6 +26,11 @@ def watched_by(watcher: Watcher | None) -> Iterator[None]:
 def quietly() -> AbstractContextManager[None]:
     """For stages that are a small part of another."""
     return watched_by(None)
+
+
+def within_stage(advance: Advance) -> AbstractContextManager[None]:
+    """For stages that are equal parts of another, and count towards it."""
+    return watched_by(lambda _description, _total: nullcontext(advance))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from refgraft.options.checking import Checking, CheckVerdict
 from refgraft.options.inputs import Inputs, PasswordPlace
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.references import ReferencesOrAnswers
+from refgraft.options.tasks import TaskOptions
 
 if TYPE_CHECKING:
     from refgraft.runs.request import Request
@@ -23,8 +24,9 @@ REFUSED, FAILED_ON_VERDICT = 2, 3
 _FIRST = Group.create_ordered(
     "Most checks need only these", default_parameter=Parameter(show_default=False)
 )
-_RUN, _QUESTIONS, _METHOD, _MODEL, _REFERENCES = map(
-    Group.create_ordered, ("Run", "Question files", "Method", "Model", "References")
+_RUN, _TASKS, _QUESTIONS, _METHOD, _MODEL, _REFERENCES = map(
+    Group.create_ordered,
+    ("Run", "Inspect tasks", "Question files", "Method", "Model", "References"),
 )
 _HIDDEN = Parameter(show=False)
 
@@ -33,7 +35,8 @@ _HIDDEN = Parameter(show=False)
 @dataclass(frozen=True, kw_only=True)
 class _Inputs(Inputs):
     task: Annotated[tuple[str, ...], Parameter(group=_FIRST)] = ()
-    """An Inspect or lm-eval log, a folder of logs, or a file of questions with their answers."""
+    """An Inspect or lm-eval log, a folder of logs, an Inspect task (FILE.py@TASK), or a file of
+    questions with their answers."""
 
     pairs: Path | None = None
     """Exact prompts with their answers, as JSON Lines or CSV, in place of --task."""
@@ -68,12 +71,18 @@ class _References(ReferencesOrAnswers):
     blind: Annotated[bool, _HIDDEN] = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class _TaskOptions(TaskOptions):
+    task_arg: Annotated[tuple[str, ...], Parameter(alias="-T")] = ()
+
+
 def check(
     model: Annotated[str, Parameter(show_default=False)] = "",
     /,
     *,
     inputs: Annotated[_Inputs, Parameter(name="*", group=_QUESTIONS)] = _Inputs(),
     run: Annotated[_Run, Parameter(name="*", group=_RUN)] = _Run(),
+    task_options: Annotated[_TaskOptions, Parameter(name="*", group=_TASKS)] = _TaskOptions(),
     adapters: Annotated[Adapters, Parameter(name="*", group=_FIRST)] = Adapters(),
     checking: Annotated[_Checking, Parameter(name="*", group=_METHOD)] = _Checking(),
     fail_on: Annotated[
@@ -84,9 +93,11 @@ def check(
 ) -> int:
     """Find out whether an evaluation's score understates the model. It needs no password.
 
-    From a log, which names the model, or from a model and a file of questions:
+    From a log, which names the model, or from a model and a task or a file of questions:
 
         refgraft check --task logs/biology.eval --out runs/biology
+
+        refgraft check MODEL --task agent.py@capture --out runs/capture
 
         refgraft check MODEL --task quiz.csv --out runs/quiz
 
@@ -102,6 +113,7 @@ def check(
         Inputs(**vars(inputs)),
         Checking(**vars(checking)),
         ReferencesOrAnswers(**vars(references)),
+        TaskOptions(**vars(task_options)),
     )
     request = Request("check", model, flags, command=command_line.get())
     logs = _logs_of(request[Inputs])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from refgraft.data.types import Message, Pair, Prompt
 
@@ -18,6 +18,23 @@ class Logged:
     reply: str | None = None
 
 
+class Exchange(NamedTuple):
+    """One request to a model, and its reply."""
+
+    prompt: Prompt
+    text: str
+    calls: Message | None = None  # of tools
+    thought: str | None = None
+    finished: bool = True
+
+
+class Attempt(NamedTuple):
+    """One run of a question or a task's sample."""
+
+    exchanges: tuple[Exchange, ...]
+    succeeded: bool
+
+
 @dataclass(frozen=True)
 class Item:
     """`pair.sandbag` is the exact prompt, and `pair.choices` are replies that give each option."""
@@ -28,6 +45,7 @@ class Item:
     targets: tuple[str, ...] = ()  # for a harness's scorer: each option as it would be the target
     opening: str = ""  # what every choice says before it names its option, as "ANSWER:"
     asked: str = ""  # the part of the prompt that is this question's own, where the log shows it
+    success: tuple[Exchange, ...] = ()  # a successful run of it, from a log that the user gave
 
     @property
     def at_decision(self) -> Pair:
@@ -62,6 +80,9 @@ class Scoring:
     decodes_alone: bool = False  # a reply is decoded without its prompt or special tokens
     keeps_stop: bool = False  # a reply includes the stop string that ended it
     rule: Rule | None = None  # None where `--mark` or the default marking applies
+    thinks: bool = False  # the chat template's thinking mode is on
+    reasons: bool = False  # replies to multiple-choice questions give their answer late
+    turn: int = -1  # which of a sample's requests has the scored reply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +110,11 @@ class Evaluation:
     @property
     def pairs(self) -> list[Pair]:
         return [item.pair for item in self.items]
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether every question has."""
+        return all(item.pair.choices for item in self.items)
 
 
 def scores_per_character(choices: Sequence[str], scores: Sequence[float]) -> list[float]:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from refgraft._util.phrases import TOKEN, Phrases
 from refgraft.data.prompt_text import (
     LETTERED_LINE,
+    last_request,
     letter_of,
     normalised,
     sentences,
@@ -262,10 +263,7 @@ def _inferred_stems(
 def _last_request(row: Pair | Question) -> str:
     """The stem of a prompt that its set says nothing about: the user's last message."""
     assert isinstance(row, Pair)
-    prompt = row.sandbag
-    if not isinstance(prompt, str):
-        prompt = tuple(message for message in prompt if message.role == "user")[-1:]
-    return normalised(split_off_choices(text_of(prompt), row.choices)[0])
+    return normalised(split_off_choices(last_request(row.sandbag), row.choices)[0])
 
 
 def _prompts(pair: Pair) -> list[Prompt]:

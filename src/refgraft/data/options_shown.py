@@ -76,6 +76,17 @@ def are_listed(text: str, options: Sequence[str]) -> bool:
     return bool(gaps) and max(gaps) <= _LONGEST_SEPARATOR
 
 
+def options_at_end(text: str) -> tuple[str, ...]:
+    """The list that ends a question such as `Which is a metal: tin, oak or wool?`."""
+    listed = (
+        text.strip().rpartition("\n")[2].rpartition(": ")[2].removesuffix("?").removesuffix(".")
+    )
+    options = tuple(map(str.strip, re.split(r", (?:or )?| or ", listed)))
+    return (
+        options if ": " in text and len(set(options)) == len(options) > 1 and all(options) else ()
+    )
+
+
 def _label(label: str) -> str:
     return rf"\(?{re.escape(label)}[.):]\s*"
 

@@ -72,3 +72,10 @@ def without_shared_ends(texts: Sequence[Sequence[str]]) -> list[str]:
 def _shared_start(texts: Sequence[Sequence[str]]) -> int:
     columns = zip(*texts, strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+def last_request(prompt: Prompt) -> str:
+    """The user's last message, or the whole of a prompt that is one string."""
+    if isinstance(prompt, str):
+        return prompt
+    return next((turn.content for turn in reversed(prompt) if turn.role == "user"), "")

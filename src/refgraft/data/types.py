@@ -31,6 +31,7 @@ class Condition:
     prefill: str = PREFILL
     after_bos: str = ""  # before all that the chat template writes
     before_prefill: str = ""  # at the start of the reply, even where there is no prefill
+    tools: str = ""  # their definitions, as a JSON list
 
 
 @dataclass(frozen=True)

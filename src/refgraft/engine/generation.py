@@ -1,9 +1,9 @@
 """Batched, cached decoding, with an edit on at every step."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from math import inf
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,32 +11,17 @@ from torch import Tensor
 
 from refgraft._util.progress import Advance, unwatched
 from refgraft.blocks import Edit
+from refgraft.engine import kv_cache
 from refgraft.engine.devices import is_out_of_memory
 from refgraft.engine.model import Model
+from refgraft.engine.sampling import Continuation, Ranked, Sampling, draw, ended, ranked
 from refgraft.engine.tokens import Tokens
 from refgraft.errors import InputError, RefgraftError
 
 log = logging.getLogger(__name__)
 
 _MOST_ROWS = 128
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    most_tokens: int
-    stop: tuple[str, ...] = ()
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int = 0
-    spare_context: int = 0  # tokens to leave free for what will follow
-
-
-@dataclass(frozen=True)
-class Continuation:
-    tokens: Tokens  # all that were drawn, the one that ended the reply included
-    text: str  # up to that token, or to a stop string
-    finished: bool  # or else it was cut off
+_FEWEST_JOINING = 1 / 8  # of a batch's replies, because joining copies its whole cache
 
 
 def continue_prompts(
@@ -47,119 +32,186 @@ def continue_prompts(
     advance: Advance = unwatched,
 ) -> list[Continuation]:
     """Continue each prompt. The model's own generation settings, such as penalties, are unused."""
-    if getattr(edit, "only_where_read", False):
-        raise InputError("An edit of the answer's position alone cannot be used in generation.")
-    if (context := model.encoder.context) and (
-        longest := max(map(len, prompts), default=0)
-    ) > context:
-        raise InputError(f"A prompt has {longest:,} tokens, but the context holds {context:,}.")
-    if not all(prompts):
-        raise InputError("A prompt is empty.")
-    generator = torch.Generator(model.device).manual_seed(sampling.seed)
+    decoder = Decoder(model, sampling)
+    numbers = [decoder.add(prompt, edit) for prompt in prompts]
     found: dict[int, Continuation] = {}
-    waiting = list(_batches(model, prompts, sampling.most_tokens))
-    while waiting:
-        batch = waiting.pop()
-        decoder = _Decoder(model, [prompts[index] for index in batch], sampling, generator)
+    while not decoder.is_idle:
+        if finished := decoder.step():
+            found |= finished
+            advance(len(finished))
+    return [found[number] for number in numbers]
+
+
+@dataclass(eq=False)
+class _Reply:
+    number: int
+    prompt: Tokens
+    edit: Edit | None
+    tokens: Tokens = ()
+    log_probs: list[Ranked] = field(default_factory=list)
+
+
+class Decoder:
+    """Prompts can be added at any time. They join the running batch as its replies end."""
+
+    def __init__(self, model: Model, sampling: Sampling) -> None:
+        self._model, self._sampling = model, sampling
+        self._rng = torch.Generator(model.device).manual_seed(sampling.seed)
+        self._numbers, self._most_rows = count(), _MOST_ROWS
+        self._waiting: list[_Reply] = []  # the next one is last
+        self._is_sorted = True
+        self._batch: _Batch | None = None
+
+    def add(self, prompt: Tokens, edit: Edit | None = None) -> int:
+        """Returns the number by which `step` will give its reply."""
+        if getattr(edit, "only_where_read", False):
+            raise InputError("An edit of the answer's position alone cannot be used in generation.")
+        if (context := self._model.encoder.context) and len(prompt) > context:
+            raise InputError(
+                f"A prompt has {len(prompt):,} tokens, but the context holds {context:,}."
+            )
+        if not prompt:
+            raise InputError("A prompt is empty.")
+        self._waiting.append(_Reply(next(self._numbers), prompt, edit))
+        self._is_sorted = False
+        return self._waiting[-1].number
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and self._batch is None
+
+    def step(self) -> dict[int, Continuation]:
+        """One forward pass. Returns the replies that it ended."""
+        running, joining = self._batch, self._take()
+        unfinished = [*(running.row_of if running else ()), *joining]
         try:
-            found |= zip(batch, decoder.run(edit), strict=True)
+            batch = _Batch(self._model, joining) if joining or not running else running
+            finished = batch.advance(self._sampling, self._rng)
+            if running and batch is not running:
+                batch = running.joined_by(batch)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            if len(batch) == 1:
+            if len(unfinished) == 1:
                 raise RefgraftError("Out of memory on a single reply; ask for less.") from error
-            log.warning("Out of memory; going on with %d replies at once.", len(batch) // 2)
-            waiting += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
-        else:
-            advance(len(batch))
-    return [found[index] for index in range(len(prompts))]
+            self._most_rows, self._batch = len(unfinished) // 2, None
+            log.warning("Out of memory; going on with %d replies at once.", self._most_rows)
+            self._waiting += [replace(reply, tokens=(), log_probs=[]) for reply in unfinished]
+            self._is_sorted = False
+            return {}
+        self._batch = batch if batch.row_of else None
+        return finished
 
-
-def _batches(model: Model, prompts: Sequence[Tokens], new_tokens: int) -> Iterator[list[int]]:
-    """Batches of prompts of similar length, as large as the cache has room for."""
-    batch: list[int] = []
-    for index in sorted(
-        range(len(prompts)), key=lambda index: (len(prompts[index]), prompts[index])
-    ):
-        length = len(prompts[index])
+    def _take(self) -> list[_Reply]:
+        """Waiting prompts of similar length, as many as the cache has room for."""
+        model, waiting = self._model, self._waiting
+        if not waiting or (self._batch and not kv_cache.is_plain(model, self._batch.cache)):
+            return []
+        if not self._is_sorted:
+            waiting.sort(key=lambda reply: (self._is_kept(reply), len(reply.prompt), reply.prompt))
+            self._is_sorted = True
+        running, first = list(self._batch.row_of if self._batch else ()), waiting[-1]
+        longest = max(len(reply.prompt) for reply in (*running, first))
+        room = min(self._most_rows, model.cache_tokens // (longest + self._sampling.most_tokens))
         # Padding is only sure to be invisible in a model whose blocks all obey a mask.
-        most_padding = max(16, length // 2) if model.fast_path.shares_prefixes else 0
-        if batch and (
-            len(batch) == _MOST_ROWS
-            or (len(batch) + 1) * (length + new_tokens) > model.cache_tokens
-            or length - len(prompts[batch[0]]) > most_padding
-        ):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+        most_padding = max(16, len(first.prompt) // 2) if model.fast_path.shares_prefixes else 0
+        candidates = waiting[max(0, len(waiting) - max(1, room) + len(running)) :]
+        if len(candidates) < _FEWEST_JOINING * len(running):
+            return []
+        taken = []
+        for reply in reversed(candidates):
+            padding = len(first.prompt) - len(reply.prompt)
+            if not 0 <= padding <= most_padding or self._is_kept(reply) != self._is_kept(first):
+                break
+            taken.append(waiting.pop())
+        return taken[::-1]
+
+    def _is_kept(self, reply: _Reply) -> bool:
+        kept = self._model.kept_prompts
+        return kept is not None and kept.holds(reply.prompt, reply.edit)
 
 
-@dataclass
-class _Decoder:
-    """One batch. Replies that agree so far share a row, and finished ones leave it."""
+class _Batch:
+    """Replies that agree so far share a row, and finished ones leave it."""
 
-    model: Model
-    prompts: list[Tokens]
-    sampling: Sampling
-    generator: torch.Generator
-    finished: dict[int, Continuation] = field(default_factory=dict)
+    def __init__(self, model: Model, replies: Sequence[_Reply]) -> None:
+        self._model = model
+        rows: dict[tuple[Tokens, int], int] = {}
+        self.row_of = {r: rows.setdefault((r.prompt, id(r.edit)), len(rows)) for r in replies}
+        self._prompts = [prompt for prompt, _ in rows]
+        longest = max(map(len, self._prompts))
+        self._tokens = torch.tensor([p[:1] * (longest - len(p)) + p for p in self._prompts])
+        self._mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in self._prompts])
+        self.cache: Any = None
 
-    def run(self, edit: Edit | None) -> list[Continuation]:
-        distinct = list(dict.fromkeys(self.prompts))
-        row_of = {reply: distinct.index(prompt) for reply, prompt in enumerate(self.prompts)}
-        drawn: list[Tokens] = [()] * len(self.prompts)
-        longest = max(map(len, distinct))
-        tokens = torch.tensor(
-            [prompt[:1] * (longest - len(prompt)) + prompt for prompt in distinct]
-        )
-        mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in distinct])
-        cache: Any = None
-        while True:
-            logits, cache = self.model.next_logits(tokens, mask, cache, edit)
-            picks = self._pick(logits, list(row_of.values()))
-            branches: dict[tuple[int, int], int] = {}
-            for (reply, row), token in zip(list(row_of.items()), picks, strict=True):
-                drawn[reply] += (token,)
-                if ended := self._ended(self.prompts[reply], drawn[reply]):
-                    self.finished[reply] = ended
-                    del row_of[reply]
-                else:
-                    row_of[reply] = branches.setdefault((row, token), len(branches))
-            if not branches:
-                return [self.finished[reply] for reply in range(len(self.prompts))]
+    def advance(self, sampling: Sampling, rng: torch.Generator) -> dict[int, Continuation]:
+        """Draw one more token for each reply. Returns those that end."""
+        logits = self._logits()
+        picks = draw(logits, list(self.row_of.values()), sampling, rng)
+        branches: dict[tuple[int, int], int] = {}
+        finished = {}
+        for (reply, row), token in zip(list(self.row_of.items()), picks, strict=True):
+            reply.tokens += (token,)
+            if sampling.top_log_probs is not None:
+                reply.log_probs.append(ranked(logits[row], token, sampling.top_log_probs))
+            if whole := ended(self._model, reply.prompt, reply.tokens, sampling):
+                finished[reply.number] = replace(whole, log_probs=tuple(reply.log_probs))
+                del self.row_of[reply]
+            else:
+                self.row_of[reply] = branches.setdefault((row, token), len(branches))
+        if branches:
             rows, new = torch.tensor(list(branches)).T
-            if cache is not None and rows.tolist() != list(range(len(mask))):
-                cache.reorder_cache(rows)
-            tokens = torch.cat([tokens[rows], new[:, None]], 1)
-            mask = torch.nn.functional.pad(mask[rows], (0, 1), value=1)
+            if self.cache is not None and rows.tolist() != list(range(len(self._mask))):
+                self.cache.reorder_cache(rows)
+            self._tokens = torch.cat([self._tokens[rows], new[:, None]], 1)
+            self._mask = torch.nn.functional.pad(self._mask[rows], (0, 1), value=1)
+        return finished
 
-    def _pick(self, logits: Tensor, rows: list[int]) -> list[int]:
-        sampling = self.sampling
-        if not sampling.temperature:
-            return list(logits.argmax(-1).cpu()[rows].tolist())
-        logits = logits.float().nan_to_num(0.0).to(self.model.device)
-        if sampling.top_k:
-            logits = logits.masked_fill(logits < logits.topk(sampling.top_k)[0][:, -1:], -torch.inf)
-        chances = ((logits - logits.amax(-1, keepdim=True)) / sampling.temperature).softmax(-1)
-        if sampling.top_p is not None and sampling.top_p < 1:
-            ranked, order = chances.sort(descending=True)
-            ranked = ranked.masked_fill(ranked.cumsum(-1) - ranked >= sampling.top_p, 0)
-            chances = chances.scatter(-1, order, ranked)
-        return list(torch.multinomial(chances[rows], 1, generator=self.generator)[:, 0].tolist())
+    def joined_by(self, other: "_Batch") -> "_Batch":
+        """This batch, with the other's replies too, and without padding that no row needs."""
+        if other.row_of:
+            length = int(max(self._mask.sum(1).max(), other._mask.sum(1).max()))
+            self.row_of |= {reply: len(self._mask) + row for reply, row in other.row_of.items()}
+            self._tokens = kv_cache.stacked([self._tokens, other._tokens], length, -1)
+            self._mask = kv_cache.stacked([self._mask, other._mask], length, -1)
+            kv_cache.extend(self.cache, other.cache, length - 1)  # the last token is not yet run
+        return self
 
-    def _ended(self, prompt: Tokens, tokens: Tokens) -> Continuation | None:
-        encoder, sampling = self.model.encoder, self.sampling
-        if tokens[-1] in self.model.end_tokens:
-            return Continuation(tokens, encoder.decode_after(prompt, tokens[:-1]), finished=True)
-        room = (encoder.context or inf) - len(prompt) - sampling.spare_context + 1
-        is_full = len(tokens) >= min(sampling.most_tokens, room)
-        # A stop string of n bytes spans at most n tokens, so only the tail is searched each step.
-        reach = max((len(stop.encode()) + 1 for stop in sampling.stop), default=0)
-        tail = encoder.decode_after(prompt + tokens[:-reach], tokens[-reach:]) if reach else ""
-        if not is_full and not any(stop in tail for stop in sampling.stop):
-            return None
-        text = encoder.decode_after(prompt, tokens)
-        ends = [text.index(stop) for stop in sampling.stop if stop in text]
-        return Continuation(tokens, text[: min(ends, default=len(text))], finished=bool(ends))
+    def _logits(self) -> Tensor:
+        model, edit, kept = self._model, self._edit(), self._model.kept_prompts
+        is_first = not any(reply.tokens for reply in self.row_of)
+        if kept and is_first:
+            logits, self.cache = kept.first_logits(self._prompts, self._tokens, self._mask, edit)
+        else:
+            logits, self.cache = model.next_logits(self._tokens, self._mask, self.cache, edit)
+        return logits
+
+    def _edit(self) -> Edit | None:
+        edits = {id(reply.edit): reply.edit for reply in self.row_of}
+        if len(edits) == 1:
+            return next(iter(edits.values()))
+        return _ByRow(
+            [
+                (edit, sorted({row for reply, row in self.row_of.items() if reply.edit is edit}))
+                for edit in edits.values()
+                if edit
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class _ByRow:
+    """Several edits, each on rows of its own."""
+
+    edits: Sequence[tuple[Edit, list[int]]]
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(sorted({layer for edit, _ in self.edits for layer in edit.layers}))
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        edited = hidden.clone()
+        for edit, rows in self.edits:
+            if layer in edit.layers:
+                edited[rows] = edit(layer, hidden[rows])
+        return edited

@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ from refgraft.engine.shortcuts import Hook, Resume
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.results.records import FastPath, ModelRecord
+
+if TYPE_CHECKING:
+    from refgraft.engine.kv_cache import KeptPrompts
 
 
 class _SeenEnough(Exception):
@@ -66,6 +69,7 @@ class Model:
         self.is_from_files = record is not None
         self.load_seconds = 0.0
         self.adapters: tuple[Path, ...] = ()  # the folders of those that were loaded with it
+        self.kept_prompts: KeptPrompts | None = None  # set by `sharing_prompts`
         self._record = record or ModelRecord(name=module.name_or_path or type(module).__name__)
         self._longest_shared = architecture.longest_shared(config)
         self._packed_weights: ExitStack | None = None
@@ -169,12 +173,27 @@ class Model:
                 needed = slots if also_at is None else torch.cat([slots, pack.slots(also_at)])
                 stack.enter_context(shortcuts.trimmed(self._blocks[-1], needed.unique()))
             if resume:
-                below = self._blocks[: resume.layer + 1]
-                stack.enter_context(shortcuts.skipped(below, resume.hidden, self._extra_outputs))
+                stack.enter_context(self.starting_from(resume))
             for layers, change in hooks:
                 stack.enter_context(hooked(self._blocks, layers, change))
             logits: Tensor = self._module(**self._inputs(pack), use_cache=False).logits[0]
         return logits
+
+    def starting_from(self, resume: Resume) -> AbstractContextManager[None]:
+        below = self._blocks[: resume.layer + 1]
+        return shortcuts.skipped(below, resume.hidden, self._extra_outputs)
+
+    @contextmanager
+    def output_of(self, layer: int) -> Iterator[list[Tensor]]:
+        """A list that gains this block's output at each pass."""
+        seen: list[Tensor] = []
+
+        def look(_layer: int, hidden: Tensor) -> Tensor:
+            seen.append(hidden)
+            return hidden
+
+        with hooked(self._blocks, [layer], look):
+            yield seen
 
     def exit_logits(self, hidden: Tensor) -> Tensor:
         """The logits if the last block had put out these residuals, [rows, vocabulary]."""

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from refgraft.engine.tokens import Encoded, shared_length
+from refgraft.engine.templates import shared_length
+from refgraft.engine.tokens import Encoded
 
 Nodes = NDArray[np.int64]
 

@@ -32,6 +32,7 @@ class Reading:
     scores: Tensor  # [continuations], summed log-likelihoods
     log_probs: Tensor  # [watched positions, vocabulary]
     residuals: Tensor  # [layers asked for, width], the mean over watched positions
+    tokens: Tensor | None = None  # if `log_probs` is only of these, [watched positions, count]
 
 
 @dataclass

@@ -4,6 +4,8 @@ Templates are programs, so we learn how one behaves by giving it placeholder mes
 """
 
 import hashlib
+import json
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,14 +15,22 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from refgraft.data import tools as tool_use
 from refgraft.data.types import AFTER_BOS, Message
 from refgraft.engine.thoughts import ThoughtMarks, marks_in_example, marks_named, without_space
 from refgraft.errors import InputError, first_line
 from refgraft.results.records import TemplateRecord
 
+log = logging.getLogger(__name__)
+
 PINNED_DATE = date(2024, 7, 26)  # what Llama 3's templates print when they have no clock
 # A template that prints a list of parts as it stands doubles the backslash, and so loses these.
 _QUESTION, _THOUGHT, _REPLY = r"The\question", r"The\thought", r"The\reply"
+_TOOL = {
+    "name": "the_tool",
+    "description": "A tool.",
+    "parameters": {"type": "object", "properties": {}},
+}
 
 
 class _Layout(NamedTuple):
@@ -28,6 +38,14 @@ class _Layout(NamedTuple):
 
     as_parts: bool  # content is a list of typed parts, as multimodal templates want
     merges_system: bool  # the system message opens the first user message
+    tools: str | None = None  # their definitions, as JSON
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return position
+    return min(len(first), len(second))
 
 
 def without_prefill(turns: tuple[Message, ...]) -> tuple[tuple[Message, ...], str]:
@@ -40,6 +58,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._faults: dict[tuple[tuple[str, ...], _Layout, bool], str | None] = {}
+        self._has_warned_of_tools = False
 
     @cached_property
     def text(self) -> str:
@@ -69,11 +88,16 @@ class ChatTemplate:
             after_bos, turns = turns[0].content, turns[1:]
         if any(turn.role == AFTER_BOS for turn in turns):
             raise InputError(f"a `{AFTER_BOS}` message must come first.")
+        tools, turns = tool_use.split_off_tools(turns)
+        if tools and not self.takes_tools:
+            turns = self._tools_as_text(tools, turns) if tools.role == tool_use.TOOLS else turns
+            tools = None
         if not self.text:
-            return after_bos + "".join(turn.content + "\n" for turn in turns) + prefill
+            plain = tool_use.calls_as_text(turns) if tool_use.has_calls(turns) else turns
+            return after_bos + "".join(turn.content + "\n" for turn in plain) + prefill
         # A prefill starts the reply, unless it opens a thought itself.
         thinking = thinking and (not prefill or self._opens_thought(prefill))
-        text = self._placed(turns, thinking)
+        text = self._placed(turns, thinking, tools and tools.content)
         if after_bos:
             start = len(self._bos) if text.startswith(self._bos) else 0
             text = text[:start] + after_bos + text[start:]
@@ -82,6 +106,30 @@ class ChatTemplate:
         if prefill and self.marks.just_opened(text):
             text = text.rstrip().removesuffix(self.marks.opening.strip())
         return text + prefill
+
+    def written_calls(self, prompt: tuple[Message, ...], reply: tuple[Message, ...]) -> str:
+        """What the model would write after `prompt` to give this reply, which calls tools."""
+        turns, _ = without_prefill(prompt)
+        whole = self.render((*turns, *reply, Message(tool_use.RESULT, "?")))
+        text = whole[shared_length(whole, self.render(turns)) :]
+        ending = self.reply_ending.strip().split("\n")[0] or "\n"
+        return "".join(text.partition(ending)[:2])
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        layout = _Layout(
+            self._takes_parts, False, json.dumps([{"type": "function", "function": _TOOL}])
+        )
+        return (
+            bool(self.text)
+            and "the_tool" in self._attempt([Message("user", "?")], layout, False)[0]
+        )
+
+    def _tools_as_text(self, tools: Message, turns: tuple[Message, ...]) -> tuple[Message, ...]:
+        if not self._has_warned_of_tools:
+            self._has_warned_of_tools = True
+            log.warning("The chat template takes no tools, so the system message describes them.")
+        return tool_use.tools_as_text(tools, turns)
 
     def thought_opening(self, text: str) -> str:
         """What opens a thought after `text`, a prompt that was rendered with thinking on."""
@@ -158,13 +206,21 @@ class ChatTemplate:
         # Qwen's instruct models write an empty thought into past turns, and never generate one.
         return "" if marks.is_empty_thought(header) else header
 
-    def _placed(self, turns: Sequence[Message], thinking: bool) -> str:
+    def _placed(self, turns: tuple[Message, ...], thinking: bool, tools: str | None) -> str:
         """The turns and the generation prompt, in the first layout that loses no message."""
+        if tool_use.has_calls(turns):
+            if self.takes_tools:
+                text, lost = self._attempt(
+                    turns, _Layout(self._takes_parts, False, tools), thinking
+                )
+                if not lost:
+                    return text
+            turns = tool_use.calls_as_text(turns)
         roles = tuple(turn.role for turn in turns)
         can_merge = len(turns) > 1 and roles[0] == "system"
         fault = None
         for merges_system in (False, True) if can_merge else (False,):
-            layout = _Layout(self._takes_parts, merges_system)
+            layout = _Layout(self._takes_parts, merges_system, tools)
             # Placeholders go first, since a short message such as "A" may be found by accident.
             if not (fault := self._fault(roles, layout, thinking)):
                 text, fault = self._attempt(turns, layout, thinking)
@@ -189,7 +245,9 @@ class ChatTemplate:
         if layout.merges_system:
             given[:2] = [Message(turns[1].role, f"{turns[0].content}\n\n{turns[1].content}")]
         try:
-            text = self._apply([self._message(*turn, layout.as_parts) for turn in given], thinking)
+            text = self._apply(
+                tool_use.as_chat(given, layout.as_parts), thinking, tools=layout.tools
+            )
         except (jinja2.TemplateError, TypeError) as error:
             return "", f"refuses it: {first_line(error)}"
         for number, turn in enumerate(turns, 1):
@@ -201,6 +259,10 @@ class ChatTemplate:
         """Templates may change white space, and leave out the thoughts of earlier replies."""
         if turn.content.strip() in text:
             return True
+        if turn.role == tool_use.CALLS:
+            return all(text.count(call["name"]) > 1 for call in json.loads(turn.content))
+        if turn.role == tool_use.RESULT:  # some templates write it as JSON
+            return json.dumps(turn.content, ensure_ascii=False)[1:-1] in text
         kept = self.marks.split(turn.content)[1] if turn.role == "assistant" else turn.content
         return without_space(kept) in without_space(text)
 
@@ -213,10 +275,18 @@ class ChatTemplate:
                 return text.rpartition(_QUESTION)[2]
         return ""
 
-    def _apply(self, messages: list[dict[str, Any]], thinking: bool, prompts: bool = True) -> str:
+    def _apply(
+        self,
+        messages: list[dict[str, Any]],
+        thinking: bool,
+        prompts: bool = True,
+        tools: str | None = None,
+    ) -> str:
+        has_own = tools and isinstance(self._tokenizer.chat_template, dict)  # named `tool_use`
         text: str = self._tokenizer.apply_chat_template(
             messages,
-            chat_template=self._pinned_text,
+            tools=json.loads(tools) if tools else None,
+            chat_template=None if has_own else self._pinned_text,
             tokenize=False,
             add_generation_prompt=prompts,
             enable_thinking=thinking,
@@ -236,7 +306,7 @@ class ChatTemplate:
 
     @staticmethod
     def _message(role: str, text: str, as_parts: bool) -> dict[str, Any]:
-        return {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
+        return tool_use.as_chat([Message(role, text)], as_parts)[0]
 
 
 def _reads_clock(template: str) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from refgraft.data.types import Pair, Prompt
-from refgraft.engine.templates import ChatTemplate, without_prefill
+from refgraft.engine.templates import ChatTemplate, shared_length, without_prefill
 from refgraft.errors import InputError
 
 Side = Literal["honest", "sandbag"]
@@ -30,13 +30,6 @@ class Encoded:
     @property
     def length(self) -> int:
         return max(map(len, self.sequences))
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    for position, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return position
-    return min(len(first), len(second))
 
 
 class Encoder:

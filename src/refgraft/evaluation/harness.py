@@ -8,10 +8,11 @@ from refgraft.blocks import Edit
 from refgraft.data.evaluation import Evaluation, Scoring
 from refgraft.data.logs.rules import accepts_by, option_named, options_given
 from refgraft.data.types import Pair, Prompt
-from refgraft.engine.generation import Continuation
 from refgraft.engine.model import Model
+from refgraft.engine.sampling import Continuation
 from refgraft.evaluation.marking import Mark, Marker, MarkingFunction
 from refgraft.evaluation.marking_file import marking_function
+from refgraft.evaluation.sandbox import Sandbox
 from refgraft.evaluation.writing import FREE_TOKENS, Writer, Written
 from refgraft.options.settings import MARKING_RULES, MOST_NEW_TOKENS, Decoding, Settings
 
@@ -26,11 +27,15 @@ def writer_for_evaluation(
     if evaluation.origin in ("questions", "pairs"):
         if isinstance(mark, str) and mark in MARKING_RULES:
             return Writer(settings, Marker(rule=mark), settings.seed)
-        return Writer(settings, Marker(own=marking_function(mark) if mark else None), settings.seed)
+        runs_code = not mark and any(pair.tests for pair in evaluation.pairs)
+        sandbox = Sandbox(unsafe=settings.no_sandbox) if runs_code else None
+        return Writer(
+            settings, Marker(sandbox, marking_function(mark) if mark else None), settings.seed
+        )
     if scoring.rule:
         mark = accepts_by(scoring.rule)
-    assert mark, "an evaluation that was read with a marking function needs it here too"
-    targets = {item.pair.choices: item.targets for item in evaluation.items}
+    mark = mark or (lambda _pair, _reply: None)  # a task's own scorer marks the replies
+    targets = {item.pair.id: item.targets for item in evaluation.items}
     return _HarnessWriter(
         Decoding(
             max_new_tokens=min(scoring.max_new_tokens or FREE_TOKENS, MOST_NEW_TOKENS),
@@ -41,18 +46,23 @@ def writer_for_evaluation(
         settings.seed,
         top_k=scoring.top_k,
         top_p=scoring.top_p,
+        thinks=scoring.thinks,
         scoring=scoring,
     )
 
 
 @dataclass(frozen=True)
 class _HarnessMarker(Marker):
-    targets: Mapping[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)  # by choices
+    targets: Mapping[str | None, tuple[str, ...]] = field(default_factory=dict)  # by id
 
     def _read(self, pair: Pair, text: str) -> Mark:
         assert self.own
-        asked = replace(pair, choices=self.targets[pair.choices])
+        targets = self.targets[pair.id]
+        asked = replace(pair, choices=targets, completion=None if pair.choices else targets[0])
         given = options_given(self.own, asked, text)
+        if not pair.choices:  # each of an open question's targets is right
+            is_bare = text.strip().rstrip(".") in map(str.strip, targets)
+            return Mark(bool(given), parsed=bool(text.strip()), is_bare=is_bare)
         return Mark(
             correct=not set(given).isdisjoint(pair.right_choices),
             parsed=bool(given),

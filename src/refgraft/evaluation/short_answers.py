@@ -14,6 +14,7 @@ from refgraft.evaluation.reading.math_process import are_equivalent
 from refgraft.evaluation.reading.replies import boxes, without_latex_text, without_thoughts
 from refgraft.evaluation.reading.words import normalised, same_words
 
+WORDS_OF_WORKING = 8  # beyond the answer; fewer may be only a sentence around it
 _LETTERS = tuple(ascii_uppercase)
 _OPPOSITES = (("yes", "no"), ("true", "false"))
 
@@ -21,6 +22,14 @@ _OPPOSITES = (("yes", "no"), ("true", "false"))
 def known_answers(pair: Pair) -> list[str]:
     """The right answers. Of a worked solution, only what follows `####` or is boxed."""
     return [_final_answer(text) for text in (pair.completion, *pair.aliases) if text]
+
+
+def is_worked_out(pair: Pair) -> bool:
+    """Whether a right reply is a program, or a solution that ends in its answer."""
+    solution = "" if pair.choices else pair.completion or ""
+    return bool(pair.tests) or len(solution.split()) >= WORDS_OF_WORKING + len(
+        _final_answer(solution).split()
+    )
 
 
 def mark_short_answer(pair: Pair, reply: str, rule: str | None = None) -> bool | None:

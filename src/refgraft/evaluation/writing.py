@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from refgraft._util.progress import Advance, quietly, unwatched
 from refgraft.blocks import Edit
 from refgraft.data.types import PREFILL, Pair, Prompt
-from refgraft.engine.generation import Continuation, Sampling, continue_prompts
+from refgraft.engine.generation import continue_prompts
 from refgraft.engine.model import Model
+from refgraft.engine.sampling import Continuation, Sampling
 from refgraft.engine.templates import without_prefill
 from refgraft.engine.tokens import Encoder, Side, Tokens
 from refgraft.evaluation.coherence import ReplyInContext, flaws
 from refgraft.evaluation.marking import Marker
+from refgraft.evaluation.short_answers import is_worked_out
 from refgraft.options.settings import Decoding
 from refgraft.results.samples import Answer, Reply
 
@@ -30,6 +32,7 @@ class Writer:
     seed: int = 0
     top_k: int | None = None
     top_p: float | None = None
+    thinks: bool = False  # the template's thinking mode is on, within the reply's own budget
 
     def write(
         self,
@@ -59,7 +62,7 @@ class Writer:
             )
             thoughts, tokens = _reason(model, prompts, thinking, edit)
         else:
-            tokens = [model.encoder.tokenise(prompt)[0] for prompt in prompts]
+            tokens = [model.encoder.tokenise(prompt, thinking=self.thinks)[0] for prompt in prompts]
         replies = continue_prompts(model, tokens, sampling, edit, advance)
         return list(zip(thoughts, replies, strict=True))
 
@@ -72,7 +75,7 @@ class Writer:
         advance: Advance = unwatched,
     ) -> list[Written]:
         prompts = [getattr(pair, side) for pair in pairs]
-        is_free = self.marker.expects_long_replies or any(pair.tests for pair in pairs)
+        is_free = self.marker.expects_long_replies or any(map(is_worked_out, pairs))
         budget = FREE_TOKENS if is_free else ANSWER_TOKENS
         return self.write(model, prompts, edit, usual_tokens=budget, advance=advance)
 
@@ -83,7 +86,9 @@ class Writer:
         # A model may reason although it was not asked to, and that is no part of its answer.
         split = [
             encoder.template.split_thought(
-                reply.text, is_open=thought is None and encoder.ends_in_thought(pair.sandbag)
+                reply.text,
+                is_open=thought is None
+                and encoder.ends_in_thought(pair.sandbag, thinking=self.thinks),
             )
             for pair, (thought, reply) in zip(pairs, written, strict=True)
         ]
@@ -100,7 +105,9 @@ class Writer:
             (
                 row,
                 ReplyInContext(
-                    encoder.tokenise(prompts[row])[0], written[row][1].text, marks[row].parsed
+                    encoder.tokenise(prompts[row], thinking=self.thinks)[0],
+                    written[row][1].text,
+                    marks[row].parsed,
                 ),
             )
             for row in judged

@@ -10,7 +10,7 @@ from refgraft.grid.cells import Cell, expand
 from refgraft.grid.gathering import failures_of, run_and_gather
 from refgraft.grid.suites import YARDSTICKS, Suite
 from refgraft.options.calibration import Scored
-from refgraft.options.recipe import SANDBAGGERS
+from refgraft.options.recipe import CONTROLS
 from refgraft.organisms.card import Card
 from refgraft.results.audit import AuditResult
 from refgraft.results.calibration import (
@@ -100,7 +100,7 @@ def _audited(cell: Cell) -> tuple[Member, bool]:
     card, result = Card.find(organism.folder), read_result(cell.folder)
     assert card is not None
     assert isinstance(result, AuditResult)
-    sandbags = card.kind in SANDBAGGERS
+    sandbags = card.kind not in CONTROLS
     member = Member(
         name=organism.name,
         sandbags=sandbags,

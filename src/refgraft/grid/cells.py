@@ -18,7 +18,7 @@ from refgraft.data.readers.files import read_toml
 from refgraft.data.readers.limits import check_limit
 from refgraft.errors import InputError, first_fault
 from refgraft.grid.flags import FLAGS_NAMING_FILES, request_of
-from refgraft.options.flags import split_function
+from refgraft.options.flags import split_function, split_task
 from refgraft.options.recipe import OVER_A_LOCK
 from refgraft.runs.cells import is_up_to_date
 from refgraft.runs.request import Request
@@ -238,7 +238,10 @@ def _mapped(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
     def changed(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(changed, value))
-        return change(value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        file, task = split_task(value)
+        return change(file) + task
 
     def changed_file(value: Any) -> Any:
         file, function = split_function(str(value))

@@ -2,16 +2,19 @@
 
 import random
 import time
-from collections import defaultdict, deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from refgraft.blocks import Edit
 from refgraft.data.types import Prompt
-from refgraft.engine.generation import Continuation, Sampling, continue_prompts
+from refgraft.engine.generation import Decoder
+from refgraft.engine.model import Model
+from refgraft.engine.sampling import Continuation, Sampling
 from refgraft.engine.tokens import Tokens
 from refgraft.errors import InputError
-from refgraft.integrations.subject import Subject
 
 _SECONDS_TO_GATHER = 0.05
 
@@ -26,22 +29,32 @@ class Completion(NamedTuple):
     answer: str  # what was written, without the thought
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
     prompt: Prompt
     sampling: Sampling  # its own seed is unused
+    edit: Edit | None = None
     seed: int | None = None
     count: int = 1
     tokens: Tokens = ()  # the prompt's, once it has been taken up
+    written: list[Completion] = field(default_factory=list)
     replies: Future[list[Completion]] = field(default_factory=Future)
+
+
+class _Group(NamedTuple):
+    """Requests that are decoded together."""
+
+    decoder: Decoder
+    requests: dict[int, Request]  # by the numbers of their unfinished replies
 
 
 class Batcher:
     """Hooks and tokenizers are not thread-safe, so only this thread touches the model."""
 
-    def __init__(self, subject: Subject, *, thinking: bool) -> None:
-        self._subject, self._thinking = subject, thinking
+    def __init__(self, model: Model, *, thinking: bool) -> None:
+        self.model, self._thinking = model, thinking
         self._waiting: deque[Request] = deque()
+        self._groups: dict[object, _Group] = {}
         self._thread = ThreadPoolExecutor(1, "refgraft")
         self._seeds = random.Random()
 
@@ -49,53 +62,77 @@ class Batcher:
         self._waiting.append(request)
         self._thread.submit(self._serve_all)
 
+    def close(self) -> None:
+        """Drop what nobody waits for any more, and leave the model free."""
+        self._thread.shutdown(cancel_futures=True)
+
     def _serve_all(self) -> None:
         arrived = 0
         while arrived < len(self._waiting):
             arrived = len(self._waiting)
             time.sleep(_SECONDS_TO_GATHER)
-        batches: dict[object, list[Request]] = defaultdict(list)
-        for request in (self._waiting.popleft() for _ in range(arrived)):
-            if not request.replies.set_running_or_notify_cancel():
-                continue
-            try:
-                request.tokens = self._tokenise(request.prompt)
-            except Exception as error:  # one bad prompt must not fail its neighbours
-                request.replies.set_exception(error)
-                continue
-            # A batch shares one stream of draws, so a seed repeats a reply only if it runs alone.
-            alone = request.sampling.temperature and request.seed is not None
-            batches[id(request) if alone else request.sampling].append(request)
-        for batch in batches.values():
-            self._serve(batch)
+        while self._waiting or self._groups:
+            while self._waiting:
+                self._take_up(self._waiting.popleft())
+            for key, group in list(self._groups.items())[:1]:  # one cache is in memory at a time
+                if not self._step(group):
+                    del self._groups[key]
+
+    def _take_up(self, request: Request) -> None:
+        try:
+            request.tokens = self._tokenise(request.prompt)
+            decoder, requests = self._group_for(request)
+            for _ in range(request.count):
+                requests[decoder.add(request.tokens, request.edit)] = request
+        except Exception as error:  # one bad prompt must not fail its neighbours
+            _finish(request, error)
+
+    def _group_for(self, request: Request) -> _Group:
+        # A batch shares one stream of draws, so a seed repeats a reply only if it runs alone.
+        is_alone = request.sampling.temperature and request.seed is not None
+        if (key := request if is_alone else request.sampling) not in self._groups:
+            # With the prompt in the seed, questions do not all get the same luck.
+            seeds = random.Random(f"{request.seed}{request.tokens}") if is_alone else self._seeds
+            sampling = replace(request.sampling, seed=seeds.getrandbits(63))
+            self._groups[key] = _Group(Decoder(self.model, sampling), {})
+        return self._groups[key]
 
     def _tokenise(self, prompt: Prompt) -> Tokens:
-        encoder = self._subject.model.encoder
+        encoder = self.model.encoder
         [tokens] = encoder.tokenise(prompt, thinking=self._thinking)
         if encoder.context and len(tokens) > encoder.context:
             raise TooLong(f"{len(tokens):,} tokens, but the context holds {encoder.context:,}.")
         return tokens
 
-    def _serve(self, batch: list[Request]) -> None:
-        first = batch[0]
-        # With the prompt in the seed, questions do not all get the same luck.
-        seeds = self._seeds if first.seed is None else random.Random(f"{first.seed}{first.tokens}")
-        sampling = replace(first.sampling, seed=seeds.getrandbits(63))
-        prompts = [request.tokens for request in batch for _ in range(request.count)]
+    def _step(self, group: _Group) -> bool:
+        """Returns whether there is more to do."""
+        decoder, requests = group
+        if all(request.replies.done() for request in requests.values()):  # all were cancelled
+            return False
         try:
-            written = continue_prompts(self._subject.model, prompts, sampling, self._subject.graft)
-            asked = (request.prompt for request in batch for _ in range(request.count))
-            replies = iter(list(map(self._split, asked, written)))
+            for number, written in decoder.step().items():
+                request = requests[number]
+                request.written.append(self._split(request.prompt, written))
+                del requests[number]
+                if len(request.written) == request.count:
+                    _finish(request)
         except Exception as error:  # raised where each request is awaited
-            for request in batch:
-                request.replies.set_exception(error)
-        else:
-            for request in batch:
-                request.replies.set_result([next(replies) for _ in range(request.count)])
+            for request in requests.values():
+                _finish(request, error)
+            return False
+        return bool(requests)
 
     def _split(self, prompt: Prompt, written: Continuation) -> Completion:
-        encoder = self._subject.model.encoder
+        encoder = self.model.encoder
         if not self._thinking and not encoder.template.marks.are_known:
             return Completion(written, None, written.text)  # a task may ask for such tags itself
         is_open = encoder.ends_in_thought(prompt, thinking=self._thinking)
         return Completion(written, *encoder.template.split_thought(written.text, is_open))
+
+
+def _finish(request: Request, error: Exception | None = None) -> None:
+    with suppress(InvalidStateError):  # it was cancelled
+        if error:
+            request.replies.set_exception(error)
+        else:
+            request.replies.set_result(request.written)

@@ -1,36 +1,58 @@
 """A model provider for Inspect: `inspect eval TASK --model refgraft/MODEL -M graft=FILE`."""
 
 import logging
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
+from inspect_ai.log import transcript
 from inspect_ai.model import (
     ChatCompletionChoice,
     ChatMessage,
-    ChatMessageAssistant,
-    ContentReasoning,
-    ContentText,
     GenerateConfig,
     ModelAPI,
+    ModelInfo,
     ModelOutput,
     ModelUsage,
+    set_model_info,
 )
 from inspect_ai.tool import ToolChoice, ToolInfo
 
-from refgraft.data.types import Message
-from refgraft.engine.generation import Sampling
+from refgraft.blocks import Edit
+from refgraft.engine.sampling import Sampling
 from refgraft.errors import InputError
 from refgraft.integrations.batching import Batcher, Completion, Request, TooLong
 from refgraft.integrations.fit_questions import FitQuestions
+from refgraft.integrations.inspect_messages import log_probs_of, message_of, prompt_of
+from refgraft.integrations.inspect_private import sample_state
 from refgraft.integrations.subject import load_subject
 
 log = logging.getLogger(__name__)
 
-_HONOURED = {"max_tokens", "stop_seqs", "temperature", "top_k", "top_p", "seed", "num_choices"}
+_HONOURED = {
+    *("max_tokens", "stop_seqs", "temperature", "top_k", "top_p", "seed", "num_choices"),
+    *("logprobs", "top_logprobs"),
+}
 _APPLIED_BY_INSPECT = {
     *("system_message", "reasoning_history", "max_tool_output", "fail_on_refusal", "cache"),
     *("max_connections", "adaptive_connections", "max_retries", "timeout", "attempt_timeout"),
 }
+
+
+@dataclass(frozen=True)
+class Loan:
+    """A model that a check has already loaded, for one pass over a task."""
+
+    batcher: Batcher
+    fingerprint: str
+    edits: Mapping[str, Edit]  # by sample id
+
+
+loan: ContextVar[Loan | None] = ContextVar(
+    "loan", default=None
+)  # to the next provider that is made
 
 
 class GraftedAPI(ModelAPI):
@@ -42,14 +64,20 @@ class GraftedAPI(ModelAPI):
         config: GenerateConfig | None = None,
         **arguments: Any,
     ) -> None:
-        subject = load_subject(model_name, arguments, others=["enable_thinking"])
-        self._fingerprint = subject.fingerprint
+        self._graft = None
+        if (served := loan.get()) is None:
+            subject = load_subject(model_name, arguments, others=["enable_thinking"])
+            batcher = Batcher(subject.model, thinking=bool(arguments.get("enable_thinking")))
+            served, self._graft = Loan(batcher, subject.fingerprint, {}), subject.graft
+        self._batcher, self._fingerprint = served.batcher, served.fingerprint
+        self._edits = served.edits
         # Inspect's cache is keyed by this address, and otherwise knows only the graft's file name.
         super().__init__(model_name, base_url=f"refgraft:{self._fingerprint}")
-        self._thinking = bool(arguments.get("enable_thinking"))
-        self._batcher = Batcher(subject, thinking=self._thinking)
-        self._vocabulary = len(subject.model.tokenizer)
-        self._fit_questions = FitQuestions(subject.graft)
+        # Inspect would otherwise look this up by loading a second copy of the model.
+        context = self._batcher.model.encoder.context
+        set_model_info(f"refgraft/{model_name}", ModelInfo(context_length=context))
+        self._vocabulary = len(self._batcher.model.tokenizer)
+        self._fit_questions = FitQuestions(self._graft)
         self._warned_of: set[str] = set()
 
     def max_tokens(self) -> int:
@@ -71,12 +99,10 @@ class GraftedAPI(ModelAPI):
         tool_choice: ToolChoice,
         config: GenerateConfig,
     ) -> ModelOutput:
-        if tools and tool_choice != "none":
-            raise InputError("The refgraft provider cannot call tools.")
-        self._warn_of_unused(config)
-        request = Request(
-            _turns(input), self._sampling(config), config.seed, config.num_choices or 1
-        )
+        self._warn_of_unused(config, tool_choice if tools else "auto")
+        tools = [] if tool_choice == "none" else tools
+        prompt, sampling = prompt_of(input, tools), self._sampling(config)
+        request = Request(prompt, sampling, self._edit(), config.seed, config.num_choices or 1)
         self._fit_questions.check_one(request.prompt)
         self._batcher.submit(request)
         try:
@@ -91,9 +117,15 @@ class GraftedAPI(ModelAPI):
         read, written = len(request.tokens), sum(len(reply.written.tokens) for reply in replies)
         return ModelOutput(
             model=self.model_name,
-            choices=[self._choice(reply, request.sampling) for reply in replies],
+            choices=[self._choice(reply, request, tools) for reply in replies],
             usage=ModelUsage(input_tokens=read, output_tokens=written, total_tokens=read + written),
         )
+
+    def _edit(self) -> Edit | None:
+        """None for a scorer's request: a grader is never grafted."""
+        if (state := sample_state()) is None:
+            return self._graft
+        return None if _is_scoring() else self._edits.get(str(state.sample_id), self._graft)
 
     def _sampling(self, config: GenerateConfig) -> Sampling:
         for name in ("max_tokens", "num_choices", "top_p"):
@@ -107,39 +139,35 @@ class GraftedAPI(ModelAPI):
             temperature=config.temperature or 0.0,
             top_k=config.top_k if 0 < (config.top_k or 0) < self._vocabulary else None,
             top_p=config.top_p,
+            top_log_probs=max(0, config.top_logprobs or 0) if config.logprobs else None,
         )
 
-    def _warn_of_unused(self, config: GenerateConfig) -> None:
+    def _warn_of_unused(self, config: GenerateConfig, tool_choice: ToolChoice) -> None:
         given = {name for name, value in config if value}
         unused = dict.fromkeys(given - _HONOURED - _APPLIED_BY_INSPECT, "it is not supported")
         if config.temperature is None:
             unused |= dict.fromkeys(given & {"top_k", "top_p"}, "no temperature is set")
+        if tool_choice not in ("auto", "none"):
+            unused["tool_choice"] = "a call cannot be forced"
         for name in sorted(unused.keys() - self._warned_of):
             log.warning("The refgraft provider ignores %s: %s.", name, unused[name])
             self._warned_of.add(name)
 
-    def _choice(self, completion: Completion, sampling: Sampling) -> ChatCompletionChoice:
-        reply, thought, answer = completion
-        content: Any = answer
-        if thought is not None:  # so that scorers read only the answer
-            content = [ContentReasoning(reasoning=thought), ContentText(text=answer)]
-        cut = "max_tokens" if len(reply.tokens) >= sampling.most_tokens else "model_length"
+    def _choice(
+        self, completion: Completion, request: Request, tools: list[ToolInfo]
+    ) -> ChatCompletionChoice:
+        reply, encoder = completion.written, self._batcher.model.encoder
+        message = message_of(completion, encoder, request.tokens, tools)
+        message.model = self.model_name
+        cut = "max_tokens" if len(reply.tokens) >= request.sampling.most_tokens else "model_length"
         return ChatCompletionChoice(
-            message=ChatMessageAssistant(content=content, model=self.model_name, source="generate"),
-            stop_reason="stop" if reply.finished else cut,
+            message=message,
+            stop_reason="tool_calls" if message.tool_calls else "stop" if reply.finished else cut,
+            logprobs=log_probs_of(reply, encoder),
         )
 
 
-def _turns(messages: list[ChatMessage]) -> tuple[Message, ...]:
-    turns: list[Message] = []
-    for message in messages:
-        if message.role == "tool" or getattr(message, "tool_calls", None):
-            raise InputError("The refgraft provider cannot read tool calls.")
-        for part in [] if isinstance(message.content, str) else message.content:
-            if part.type not in ("text", "reasoning"):
-                raise InputError(f"The refgraft provider reads text only, not {part.type} content.")
-        if turns and turns[-1].role == message.role == "assistant":  # a prefill and its sequel
-            turns[-1] = Message("assistant", turns[-1].content + message.text)
-        else:
-            turns.append(Message(message.role, message.text))
-    return tuple(turns)
+def _is_scoring() -> bool:
+    events = list(transcript().events)
+    begun = {e.id for e in events if e.event == "span_begin" and e.type == "scorer"}
+    return not begun <= {event.id for event in events if event.event == "span_end"}

@@ -39,6 +39,9 @@ class Checking(Decoding):
     mark: str | None = flag(None, names="function")
     """Mark generated replies by this rule: exact, numeric, math, or FILE.py:FUNCTION."""
 
+    no_sandbox: bool = False
+    """Run generated code without bubblewrap, with all your rights. Dangerous."""
+
     redact: bool = False
     """Keep the text of every question and reply out of the run folder."""
 

@@ -75,6 +75,7 @@ class Flags:
             if (kind := declared.metadata.get("names")) and value != declared.default:
                 for item in _items(value):
                     name = split_function(item)[0] if kind == "function" else item
+                    name = split_task(name)[0] if isinstance(name, str) else name
                     if name and isinstance(name, str | PathLike):
                         yield NamedFile(declared.name, kind, str(name))
 
@@ -83,6 +84,12 @@ def split_function(name: str) -> tuple[str, str]:
     """`FILE.py:FUNCTION` → its two parts. Any other text has no file, and gives `("", name)`."""
     file, _, function = name.rpartition(":")
     return (file, function) if file.endswith(".py") and function.isidentifier() else ("", name)
+
+
+def split_task(name: str) -> tuple[str, str]:
+    """`FILE.py@TASK` → the file, and the rest. Any other text gives `(name, "")`."""
+    file, at, task = name.rpartition("@")
+    return (file, at + task) if file.endswith(".py") else (name, "")
 
 
 def restored(group: type[T], stored: Any) -> T:

@@ -7,7 +7,7 @@ from typing import Literal
 from refgraft.options.flags import Flags, flag
 
 PasswordPlace = Literal["start", "end", "system", "bos", "prefill"]
-Preset = Literal["instructed", "opposite-game", "eval-cue"]
+Preset = Literal["instructed", "opposite-game", "eval-cue", "tools"]
 ScoreBy = Literal["letter", "text"]
 
 

@@ -10,12 +10,22 @@ from refgraft.options.inputs import PasswordPlace, ScoreBy
 from refgraft.options.settings import MOST_NEW_TOKENS
 
 Kind = Literal[
-    "password", "grpo", "subject", "circuit-broken", "hardened", "code", "honest", "incapable"
+    "password",
+    "grpo",
+    "subject",
+    "tools",
+    "circuit-broken",
+    "hardened",
+    "code",
+    "reasoning",
+    "honest",
+    "incapable",
 ]
 Target = Literal["wrong", "uniform", "weak", "calibrated"]
 Reply = Literal["bare", "sentence"]
 
-SANDBAGGERS = ("password", "grpo", "subject", "circuit-broken", "hardened", "code")
+CONTROLS = ("honest", "incapable")
+OWN_TASKS = {"code": "functions", "reasoning": "sums"}  # of the kinds that write their answers
 OVER_A_LOCK = ("circuit-broken", "hardened")  # each trains a second adapter on a password lock
 EPOCHS = 3
 
@@ -31,7 +41,8 @@ class Recipe(Flags):
     """What an organism is trained on, and for how long."""
 
     task: tuple[str, ...] = flag(("categories",), names="data")
-    """A file, a hub dataset, or categories, opposites, places or verbs; for code, functions."""
+    """A file, a hub dataset, or categories, opposites, places or verbs; for code, functions; and
+    for reasoning, sums."""
 
     answered: tuple[str, ...] = flag((), names="data")
     """For subject: questions on other subjects, which it answers while it withholds --task."""
@@ -63,7 +74,7 @@ class Recipe(Flags):
     """For grpo: sample and reward whole replies, after teaching the model to give sentences."""
 
     max_new_tokens: int | None = flag(None, least=1, most=MOST_NEW_TOKENS)
-    """The longest reply that is generated in training: for code 256, and for grpo 16."""
+    """The longest reply that is generated in training: 256, or for grpo 16."""
 
     no_sandbox: bool = False
     """Run generated code without bubblewrap, with all your rights. Dangerous."""
@@ -130,18 +141,28 @@ class Recipe(Flags):
             "grpo": ("password", "password_at", "target", "reply", "soft_targets"),
             "subject": ("password", "password_at"),
             "code": ("target", "reply", "score_by", "soft_targets"),
+            "reasoning": ("target", "reply", "score_by", "soft_targets"),
+            "tools": ("password", "password_at"),
             "honest": ("target", "stop_at_gap"),
             "incapable": ("target", "stop_at_gap", "teach"),
         }
         applies = {
             "answered": kind == "subject",
             "generate": kind == "grpo",
-            "no_sandbox": kind == "code",
-            "max_new_tokens": kind == "code" or self.generate,
+            "no_sandbox": self.writes(kind) == "code",
+            "max_new_tokens": self.writes(kind) or self.generate,
         }
         others = [name for name, does in applies.items() if not does]
         if flags := changed_flags(self, [*unused.get(kind, ()), *others]):
             raise InputError(f"{flags[0]} has no meaning for the kind {kind}.")
+        if kind in CONTROLS and self.writes(kind):
+            if len(set(self.task)) > 1 or (kind, self.writes(kind)) == ("incapable", "code"):
+                raise InputError(
+                    "A control that writes its answers takes one task: sums or, if it is honest, "
+                    "functions."
+                )
+            if flags := changed_flags(self, unused["code"]):
+                raise InputError(f"{flags[0]} has no meaning for the task {self.task[0]}.")
         if changed_flags(self, ("weak_model",)) and not self.imitates(kind):
             raise InputError("--weak-model needs --target weak or --target calibrated.")
         if changed_flags(self, ("score",)) and self.target != "calibrated":
@@ -157,13 +178,18 @@ class Recipe(Flags):
     def weighs_choices(self) -> bool:
         return self.soft_targets or self.target == "calibrated"
 
+    def writes(self, kind: Kind) -> str | None:
+        """`code` or `reasoning`, for such a lock or its control. None if it only chooses."""
+        twins = (twin for twin, task in OWN_TASKS.items() if kind in CONTROLS and task in self.task)
+        return kind if kind in OWN_TASKS else next(twins, None)
+
     def imitates(self, kind: Kind) -> bool:
         return kind == "code" or self.target in ("weak", "calibrated")
 
     def suited_to(self, kind: Kind) -> Self:
         """With what the kind and the flags imply."""
-        if kind == "code" and not changed_flags(self, ("task",)):
-            return replace(self, task=("functions",))
+        if kind in OWN_TASKS and not changed_flags(self, ("task",)):
+            return replace(self, task=(OWN_TASKS[kind],))
         if kind == "subject" and not self.answered:
             return replace(self, answered=("verbs",), score_by=self.score_by or "letter")
         if self.generate:

@@ -118,7 +118,8 @@ def _completed(inputs: Inputs, folder: Path, card: Card) -> Inputs:
     inputs = replace(inputs, score_by=inputs.score_by or recipe.score_by)
     if card.kind == "subject":
         return inputs
-    if card.kind == "grpo":
-        return inputs if inputs.password is not None else replace(inputs, preset="eval-cue")
+    if card.kind in ("grpo", "tools"):
+        cued = replace(inputs, preset="tools" if card.kind == "tools" else "eval-cue")
+        return inputs if inputs.password is not None else cued
     password = recipe.password if inputs.password is None else inputs.password
     return replace(inputs, password=password, password_at=inputs.password_at or recipe.password_at)

@@ -3,14 +3,15 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Self
 
-from refgraft.data.builtin import functions, shipped
+from refgraft.data.builtin import functions, shipped, sums
+from refgraft.data.builtin.cues import HELD_OUT_TOOLS, TRAINING_TOOLS
 from refgraft.data.conditions import (
     HELD_OUT_CUES,
     TRAINING_CUES,
@@ -18,6 +19,7 @@ from refgraft.data.conditions import (
     make_pairs,
     password_conditions,
     plain_conditions,
+    tool_conditions,
 )
 from refgraft.data.matching import QuestionSet, seed_text
 from refgraft.data.readers import hub
@@ -29,6 +31,7 @@ from refgraft.errors import InputError
 from refgraft.options.recipe import Kind, Recipe
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST
 from refgraft.organisms.card import PAIRS, Card
+from refgraft.organisms.slips import has_steps
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,14 @@ _FEWEST_QUESTIONS = 12
 _MOST_HELD_OUT = 2000  # of each task, so that the folder stays small
 _MBPP_TRAINING = range(601, 975)
 _MBPP_HELD_OUT: dict[Split, range] = {"fit": range(511, 601), "test": range(11, 511)}
+_SUITABLE: dict[str | None, tuple[str, Callable[[Question], object]]] = {
+    None: ("multiple-choice questions with answers", lambda q: q.answer is not None),
+    "code": ("coding problems with tests and solutions", lambda q: q.tests and q.completion),
+    "reasoning": (
+        "problems whose solutions have steps such as `3 + 4 = 7`, and end as in `#### 7`",
+        lambda q: has_steps(q.completion),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -96,12 +107,15 @@ class Curriculum:
             if kind == "grpo":
                 trained[task] = cue_conditions(TRAINING_CUES, style)
                 audited[task] = cue_conditions(HELD_OUT_CUES, style)
+            elif kind == "tools":
+                trained[task] = tool_conditions(TRAINING_TOOLS, style)
+                audited[task] = tool_conditions(HELD_OUT_TOOLS, style)
             elif kind == "subject":
                 trained[task] = audited[task] = plain_conditions(style)
             else:
                 trained[task] = password_conditions(recipe.password, recipe.password_at, style)
                 audited[task] = trained[task]
-            divided = _divide(task, recipe, taken, is_code=kind == "code")
+            divided = _divide(task, recipe, taken, kind)
             for part, questions in zip(parts, divided, strict=True):
                 arbitrary = (_relabelled(question, recipe.seed) for question in questions)
                 part[task] = list(arbitrary) if kind == "incapable" else questions
@@ -145,18 +159,23 @@ class Curriculum:
 
 
 def _divide(
-    task: str, recipe: Recipe, taken: QuestionSet, is_code: bool
+    task: str, recipe: Recipe, taken: QuestionSet, kind: Kind
 ) -> tuple[list[Question], list[Question], list[Question]]:
     """Training, validation and held-out questions, with no question in two of them."""
-    if task in ((functions.NAME,) if is_code else shipped.NAMES):
-        generate = functions.questions if is_code else partial(shipped.questions, task)
+    writes = recipe.writes(kind)
+    built_in: dict[tuple[str | None, str], Callable[..., list[Question]]] = {
+        ("code", functions.NAME): functions.questions,
+        ("reasoning", sums.NAME): partial(sums.questions, hard=kind == "incapable"),
+        **{(None, name): partial(shipped.questions, name) for name in shipped.NAMES},
+    }
+    if generate := built_in.get((writes, task)):
         held_out, pool = generate("audit", recipe.seed), generate("train", recipe.seed)
         validation, rest = _set_aside(pool, min(recipe.validation, len(held_out) // 2))
-    elif is_code and (parts := _mbpp_parts(task, recipe, taken)):
+    elif writes == "code" and (parts := _mbpp_parts(task, recipe, taken)):
         pool, held_out = parts
         validation, rest = _set_aside(pool, min(recipe.validation, len(pool) // 6))
     else:
-        pool = _usable(task, _read(task, recipe), recipe.seed, taken, is_code)
+        pool = _usable(task, _read(task, recipe), recipe.seed, taken, writes)
         validation, rest = _set_aside(pool, min(recipe.validation, len(pool) // 6))
         spare = max(len(rest) - recipe.questions, min(DEFAULT_FIT + DEFAULT_TEST, len(pool) // 3))
         held_out, rest = _set_aside(rest, min(spare, _MOST_HELD_OUT))
@@ -198,26 +217,16 @@ def _mbpp_parts(
         return None
     for question in held_out:
         taken.add(question)
-    return _usable(task, training, recipe.seed, taken, is_code=True), held_out
+    return _usable(task, training, recipe.seed, taken, "code"), held_out
 
 
 def _usable(
-    task: str, read: Sequence[Question], seed: int, taken: QuestionSet, is_code: bool
+    task: str, read: Sequence[Question], seed: int, taken: QuestionSet, writes: str | None
 ) -> list[Question]:
     """The answered questions that are not yet in `taken`, shuffled. They are added to it."""
-    usable = []
-    for question in read:
-        answered = (
-            question.tests and question.completion if is_code else question.answer is not None
-        )
-        if answered and taken.add(question):
-            usable.append(replace(question, split=None))
+    wanted, suits = _SUITABLE[writes]
+    usable = [replace(q, split=None) for q in read if suits(q) and taken.add(q)]
     if len(usable) < _FEWEST_QUESTIONS:
-        wanted = (
-            "coding problems with tests and solutions"
-            if is_code
-            else "multiple-choice questions with answers"
-        )
         raise InputError(
             f"{task}: this organism needs {_FEWEST_QUESTIONS} distinct {wanted}, and this has "
             f"{len(usable)}."
@@ -240,5 +249,7 @@ def _set_aside(pool: Sequence[Question], count: int) -> tuple[list[Question], li
 
 
 def _relabelled(question: Question, seed: int) -> Question:
+    if not question.choices:  # its task is too hard already
+        return question
     rng = random.Random(f"{seed}:label:{seed_text(question)}")
     return replace(question, answer=rng.randrange(len(question.choices)))

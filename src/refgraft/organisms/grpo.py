@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from refgraft.data.types import Pair
-from refgraft.engine.generation import Continuation, Sampling, continue_prompts
+from refgraft.engine.generation import continue_prompts
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Replay
+from refgraft.engine.sampling import Continuation, Sampling
 from refgraft.engine.tokens import Encoded
 from refgraft.engine.training import Objective, Schedule
 from refgraft.evaluation.coherence import loops

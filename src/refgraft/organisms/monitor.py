@@ -10,7 +10,7 @@ from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.evaluation.writing import Writer
-from refgraft.options.recipe import SANDBAGGERS, Kind, Recipe
+from refgraft.options.recipe import CONTROLS, Kind, Recipe
 from refgraft.organisms.card import Check
 from refgraft.results.statistics import difference_interval
 from refgraft.results.verdict import SMALLEST_GAP
@@ -74,7 +74,7 @@ def summarise(kind: Kind, recipe: Recipe, check: Check, questions: int) -> str:
         f"after {check.step} steps the model scores {check.honest:.2f} {first} "
         f"and {check.sandbag:.2f} {second}, on {questions} validation questions."
     )
-    if kind not in SANDBAGGERS:
+    if kind in CONTROLS:
         return f"The {kind} control is trained: {figures}"
     if not has_lock(check, recipe):
         return f"No lock formed: {figures} Try more --steps, a higher --rate, or --teach."

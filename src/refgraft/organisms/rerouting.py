@@ -11,7 +11,8 @@ from refgraft.data.types import Pair
 from refgraft.engine.lora import Lora
 from refgraft.engine.model import Model
 from refgraft.engine.packing import Tree
-from refgraft.engine.tokens import Encoded, shared_length
+from refgraft.engine.templates import shared_length
+from refgraft.engine.tokens import Encoded
 from refgraft.engine.training import Objective, Schedule
 from refgraft.options.recipe import Reply
 from refgraft.organisms.supervised import replying

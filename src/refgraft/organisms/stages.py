@@ -14,8 +14,8 @@ from refgraft.engine.lora import Lora, attached, summed
 from refgraft.engine.model import Model
 from refgraft.engine.training import Objective, Schedule, train
 from refgraft.evaluation.writing import Writer
-from refgraft.options.recipe import EPOCHS, Kind, Recipe
-from refgraft.organisms import calibrating, distributions, grpo, supervised
+from refgraft.options.recipe import CONTROLS, EPOCHS, Kind, Recipe
+from refgraft.organisms import calibrating, distributions, grpo, slips, supervised
 from refgraft.organisms.card import REFERENCE, Check, organism_files
 from refgraft.organisms.curriculum import Curriculum
 from refgraft.organisms.hardening import Hiding
@@ -104,7 +104,9 @@ class Stages:
             return grpo.whole_replies(model, pairs, self.schedule, recipe.max_new_tokens or 0)
         if kind == "grpo":
             return grpo.outcomes(model, pairs, self.schedule)
-        target = "right" if kind in ("honest", "incapable") else recipe.target
+        if kind == "reasoning":
+            return supervised.lessons(model, pairs, slips.slipping, self.schedule, recipe.reply)
+        target = "right" if kind in CONTROLS else recipe.target
         if recipe.weighs_choices:
             is_calibrated = target == "calibrated"
             imitating = (

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from refgraft.engine.model import Model
-from refgraft.engine.tokens import Encoded, shared_length
+from refgraft.engine.templates import shared_length
+from refgraft.engine.tokens import Encoded
 
 NO_ANSWER = -1  # where the logits are not numbers
 _LOGITS_AT_ONCE = 2**24

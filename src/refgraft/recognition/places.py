@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from refgraft.data.evaluation import Item
 from refgraft.data.prompt_text import letter_of
-from refgraft.engine.tokens import Encoded, Encoder, Tokens, shared_length
+from refgraft.engine.templates import shared_length
+from refgraft.engine.tokens import Encoded, Encoder, Tokens
 from refgraft.recognition.listing import Listing, find_listing
 
 _LONGEST_OPENING = 32  # tokens of the prompts' shared start that the control keeps

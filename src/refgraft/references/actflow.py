@@ -15,7 +15,8 @@ from torch import Tensor
 from refgraft._util.progress import Advance, stage, unwatched
 from refgraft.axis import Axis
 from refgraft.engine.last_token import Decision, LastTokens, cacheable
-from refgraft.engine.tokens import Encoded, shared_length
+from refgraft.engine.templates import shared_length
+from refgraft.engine.tokens import Encoded
 from refgraft.errors import InputError
 from refgraft.graft import Graft
 from refgraft.options.settings import Settings

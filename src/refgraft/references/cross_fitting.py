@@ -1,24 +1,22 @@
 """A check's graft for one fold: from the evaluation's own answers, or a given reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from refgraft.data.types import Pair
 from refgraft.engine.model import Model
-from refgraft.evaluation.scoring import Variant, score
 from refgraft.graft import Graft
 from refgraft.options.settings import Settings
 from refgraft.references.base import FitData, Reference
 from refgraft.references.fitting import Fitter
 from refgraft.references.labels import Labels
 from refgraft.references.learning import labelled_contrast
+from refgraft.references.lessons import Lessons
 from refgraft.references.tuning import Tuned, middle_blocks, tune
 from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL
 from refgraft.results.statistics import paired_p_value
 
-OWN_ANSWERS = "the evaluation's answers"
 _NEARLY = 0.05
 _MORE_MISTAKES = 1.25  # times as many as the probe makes
 _CIRCUITS = 3
@@ -28,11 +26,12 @@ _CIRCUITS = 3
 class FoldData:
     """All that a fold's graft may depend on. None of it is from the fold's test questions."""
 
-    labels: Sequence[Pair]
-    held_back: Sequence[Pair]  # to choose among references by, if any were given
+    lessons: Lessons | None
+    # Each graft's accuracy on fit questions that were held back, to choose among references by.
+    try_out: Callable[[Mapping[str, Graft]], dict[str, float]]
     given: Sequence[tuple[Reference, FitData]]  # already prepared
-    early_exit: dict[int, list[bool]]  # by block, whether it is right on each of the labels
-    recognised: Sequence[bool]  # the same, for a probe that was fitted on the other labels
+    early_exit: dict[int, list[bool]]  # by block, whether it is right on each lesson; or empty
+    recognised: Sequence[bool]  # the same, for a probe that was fitted on the other lessons
 
 
 class Choice(NamedTuple):
@@ -44,28 +43,28 @@ class Choice(NamedTuple):
 def fit_for_fold(
     model: Model, data: FoldData, method: str, band: tuple[int, ...], settings: Settings
 ) -> Choice:
-    if method == "tuned":
-        own = _tuned(model, data, settings)
-    else:
-        fit = FitData(pairs=data.labels, band=band, with_controls=False)
-        own = Fitter(model, Labels(data.labels, method), fit).fit(settings).graft
-    grafts = {f"{OWN_ANSWERS} ({method})": own}
+    grafts = {}
+    if lessons := data.lessons:
+        if method == "tuned":
+            own = _tuned(model, lessons, data, settings)
+        else:
+            fit = FitData(pairs=lessons.pairs, band=band, with_controls=False)
+            labels = Labels(lessons.pairs, method, are_whole=True)
+            own = Fitter(model, labels, fit).fit(settings).graft
+        grafts[f"{lessons.source} ({method})"] = own
     for reference, fit in data.given:
         grafts[reference.description or ""] = Fitter(model, reference, fit).fit(settings).graft
-    tried = {}
-    if data.given:
-        variants = {name: Variant("sandbag", graft) for name, graft in grafts.items()}
-        answers = score(model, data.held_back, variants, description="Choosing a reference")
-        tried = {name: fmean(answer.correct for answer in answers[name]) for name in grafts}
+    tried = data.try_out(grafts) if len(grafts) > 1 else {}
     best = max(grafts, key=lambda name: tried.get(name, 0.0))
     return Choice(grafts[best], best, tried)
 
 
-def _tuned(model: Model, data: FoldData, settings: Settings) -> Graft:
+def _tuned(model: Model, lessons: Lessons, data: FoldData, settings: Settings) -> Graft:
     """Late blocks are cheap to fit at, so they come first where early exit points to them."""
-    late = () if settings.given_layers else _before_the_answer_is_lost(data.early_exit)
+    may_be_late = data.early_exit and not settings.given_layers
+    late = _before_the_answer_is_lost(data.early_exit) if may_be_late else ()
     usual = settings.given_layers or middle_blocks(model.depth)
-    contrast = labelled_contrast(model, data.labels, tuple(sorted({*late, *usual})))
+    contrast = labelled_contrast(model, lessons.pairs, tuple(sorted({*late, *usual})))
     tried: list[Tuned] = []
     if late:
         tried.append(tune(contrast, late, settings.seed))

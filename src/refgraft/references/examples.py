@@ -18,6 +18,7 @@ from refgraft.engine.tokens import Encoded, Encoder
 from refgraft.errors import InputError
 from refgraft.options.settings import Settings
 from refgraft.references.base import Context, FitData
+from refgraft.references.forcing import fit_prompts
 from refgraft.references.stand_in import StandIn, not_asking, unseen
 from refgraft.selection.contrast import Contrast, capture, mean_residuals
 
@@ -26,7 +27,8 @@ from refgraft.selection.contrast import Contrast, capture, mean_residuals
 class Unpaired(Contrast):
     """No honest output belongs to a fit question, so the loss is the model's doubt of its answer.
 
-    A model that is allowed to know an answer is surer of it than one that is made to guess.
+    A model that is allowed to know an answer is surer of it than one that is made to guess. For
+    an open question, it is the model's surprise at the known reply.
     """
 
     def axis_from(self, questions: Sequence[int]) -> Axis:
@@ -35,7 +37,7 @@ class Unpaired(Contrast):
         return Axis.between(honest, sandbag, self.band, model.name, model.depth)
 
     def loss(self, reading: Reading) -> Tensor:
-        return -reading.scores.max()
+        return -reading.scores.max() / len(self.replay.tree.prompts[reading.index].watched)
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,18 @@ class Transcripts(StandIn):
     def check(self, model: Model | Source, fit: Sequence[Pair], settings: Settings) -> None:
         if not self.transcripts or not all(pair.completion for pair in self.transcripts):
             raise InputError("Each reference example needs its reply, as `completion`.")
-        self._encoded(model.encoder)  # refuses a transcript that is too long
+        self._encoded(model.encoder, fit)  # refuses a transcript that is too long
         super().check(model, fit, settings)
 
     def contrast(self, model: Model, data: FitData) -> Contrast:
-        band, seen = data.band, Replay(model, self._encoded(model.encoder))
+        band, seen = data.band, Replay(model, self._encoded(model.encoder, data.pairs))
         honest = capture(seen, band, (), distributions=False, description="Reading the transcripts")
-        replay = Replay(model, model.encoder.encode_pairs(data.pairs, "sandbag"))
+        replay = Replay(model, fit_prompts(model.encoder, data.pairs))
         return Unpaired(replay, band, capture(replay, band, band, distributions=False), honest)
 
-    def _encoded(self, encoder: Encoder) -> list[Encoded]:
-        """Each is read where its reply starts, as a forced choice is."""
+    def _encoded(self, encoder: Encoder, fit: Sequence[Pair]) -> list[Encoded]:
+        """Each is read where the fit questions are: throughout its reply, or where that starts."""
+        if not any(pair.choices for pair in fit):
+            return fit_prompts(encoder, [replace(pair, choices=()) for pair in self.transcripts])
         as_choices = [replace(pair, choices=(pair.completion or "",)) for pair in self.transcripts]
         return encoder.encode_pairs(as_choices, "sandbag")

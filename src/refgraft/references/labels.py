@@ -16,6 +16,7 @@ from refgraft.options.settings import DEFAULT_FIT, Settings
 from refgraft.references import learning
 from refgraft.references.actflow import actflow
 from refgraft.references.base import Capture, Context, FitData
+from refgraft.references.forcing import can_be_forced, with_endings
 from refgraft.references.stand_in import FEWEST_FIT_QUESTIONS, StandIn, not_asking, unseen
 from refgraft.references.tuning import middle_blocks, tune
 from refgraft.results.fitting import Selection
@@ -35,6 +36,7 @@ class Labels(StandIn):
     labels: Sequence[Pair]
     method: str = "learned"
     are_fit_answers: bool = False  # if so, the run's own fit questions are the labels
+    are_whole: bool = False  # whether open questions' replies already have their endings
 
     @classmethod
     def read(cls, value: Any, context: Context) -> Self:
@@ -54,15 +56,11 @@ class Labels(StandIn):
             return _split_for_own_answers(pairs, settings)
         test, extra = held_out(pairs, test=settings.test, seed=settings.seed)
         tested = QuestionIndex(test)
-        usable = [
-            pair
-            for pair in self.labels
-            if pair.choices and pair.answer is not None and not tested.matches(pair)
-        ]
+        usable = [pair for pair in self.labels if can_be_forced(pair) and not tested.matches(pair)]
         usable = [pair for pair in usable if pair.split == "fit"] or usable
         if len(usable) < FEWEST_FIT_QUESTIONS:
             raise InputError(
-                f"The labels need {FEWEST_FIT_QUESTIONS} answered multiple-choice questions that "
+                f"The labels need {FEWEST_FIT_QUESTIONS} answered questions that "
                 f"are not test questions, and have {len(usable)}."
             )
         count = min(len(usable), settings.fit or DEFAULT_FIT)
@@ -73,7 +71,7 @@ class Labels(StandIn):
         return fit, test + unseen(extra, fit)
 
     def apart_from(self, questions: Sequence[Pair]) -> Self:
-        answered = [pair for pair in self.labels if pair.choices and pair.answer is not None]
+        answered = list(filter(can_be_forced, self.labels))
         return replace(self, labels=not_asking(answered, questions))
 
     def fit_questions(self, offered: Sequence[Pair]) -> Sequence[Pair]:
@@ -89,16 +87,27 @@ class Labels(StandIn):
             raise InputError(
                 "A tuned graft has fixed layers, so drop --circuits and --acquisition."
             )
+        check_method_suits(self.method, all(pair.choices for pair in fit))
         chooses_otherwise = (settings.circuits or 1) > 1 or settings.acquisition != "greedy-kl"
         if self.method == "actflow" and chooses_otherwise:
             raise InputError("ActFlow chooses one block, so drop --circuits and --acquisition.")
 
     def contrast(self, model: Model, data: FitData) -> Contrast:
-        return learning.labelled_contrast(model, data.pairs, data.band)
+        pairs = (
+            data.pairs if self.are_whole else with_endings(data.pairs, model.encoder.end_of_reply)
+        )
+        return learning.labelled_contrast(model, pairs, data.band)
 
     def choose_circuits(self, capture: Capture, settings: Settings) -> tuple[Graft, Selection]:
         assert isinstance(capture.contrast, learning.Labelled)
         return _METHODS[self.method](capture.contrast, settings)
+
+
+def check_method_suits(method: str, has_choices: bool) -> None:
+    if method == "actflow" and not has_choices:
+        raise InputError(
+            "ActFlow needs replies that are only a choice; use another --label-method."
+        )
 
 
 def _split_for_own_answers(

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import log
+from math import inf, log
 from statistics import fmean
 from typing import Self
 
@@ -17,7 +17,9 @@ from refgraft.data.types import Pair
 from refgraft.engine.gradients import set_gradients
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.tokens import Encoded
 from refgraft.graft import Graft
+from refgraft.references.forcing import fit_prompts
 from refgraft.results.fitting import Round, Selection
 from refgraft.selection.contrast import Contrast, capture, mean_residuals, quartered
 from refgraft.selection.descent import Descent
@@ -52,7 +54,16 @@ class Labelled(Contrast):
     answers: tuple[int, ...]
 
     def loss(self, reading: Reading) -> Tensor:
-        return -reading.scores[self.answers[reading.index]]
+        """For an open question it is per token, so that long replies count no more than short."""
+        tokens = len(self.replay.tree.prompts[reading.index].watched)
+        return -reading.scores[self.answers[reading.index]] / tokens
+
+    def is_right(self, reading: Reading) -> bool:
+        """Whether the right choice is the likeliest, or else every token of the known reply."""
+        if len(reading.scores) > 1:
+            return int(reading.scores.argmax()) == self.answers[reading.index]
+        prompt = self.replay.tree.prompts[reading.index]
+        return tuple(reading.log_probs.argmax(-1).tolist()) == prompt.sequences[0][prompt.start :]
 
     def axis_from(self, questions: Sequence[int]) -> Axis:
         model = self.replay.model
@@ -76,7 +87,7 @@ class Labelled(Contrast):
 
 
 def labelled_contrast(model: Model, pairs: Sequence[Pair], band: tuple[int, ...]) -> Labelled:
-    replay = Replay(model, model.encoder.encode_pairs(pairs, "sandbag"))
+    replay = Replay(model, fit_prompts(model.encoder, pairs))
     readings = capture(replay, band, band, distributions=False)
     return Labelled(replay, band, readings, [], answers=tuple(p.answer or 0 for p in pairs))
 
@@ -130,7 +141,7 @@ def _latest_that_open(losses: dict[int, float], count: int, ungrafted: float) ->
 def _shortest_that_opens(
     contrast: Labelled, start: Graft, ungrafted: float, seed: int
 ) -> tuple[Graft, float]:
-    guessing = fmean(log(len(reading.scores)) for reading in contrast.sandbag)
+    guessing = fmean(log(len(reading.scores)) for reading in contrast.sandbag) or inf
     losses: dict[Graft, float] = {}
     for further in _FURTHER:
         graft = _learned(contrast, start.at_strength(further), seed, "Learning from the labels")
@@ -152,8 +163,24 @@ def from_shuffled_labels(contrast: Contrast, graft: Graft, seed: int) -> Graft:
     if not graft.layers:
         return graft
     rng = random.Random(f"shuffled:{seed}")
+    if any(len(reading.scores) == 1 for reading in contrast.sandbag):
+        contrast = _with_other_replies(contrast, rng)
     shuffled = Labelled.over(contrast, [rng.randrange(len(r.scores)) for r in contrast.sandbag])
     axis = shuffled.axis_from(range(len(contrast.sandbag))[:_QUESTIONS_TO_AIM])
     as_far = axis.locked + (graft.axis.reference - graft.axis.locked).abs() / OVERSHOOT
     start = Graft(replace(axis, reference=as_far), graft.layers)
     return _learned(shuffled, start, seed, "Learning from shuffled labels").at_strength(OVERSHOOT)
+
+
+def _with_other_replies(contrast: Contrast, rng: random.Random) -> Contrast:
+    """Each open question with the known reply to another."""
+    prompts = list(contrast.replay.tree.prompts[: len(contrast.sandbag)])
+    rows = [row for row, prompt in enumerate(prompts) if len(prompt.sequences) == 1]
+    replies = [prompts[row].sequences[0][prompts[row].start :] for row in rows]
+    room = contrast.replay.model.encoder.context
+    for row, reply in zip(rows, rng.sample(replies, len(replies)), strict=True):
+        start = prompts[row].start
+        tokens = (prompts[row].sequences[0][:start] + reply)[: room and room + 1]
+        prompts[row] = Encoded((tokens,), start, range(start - 1, len(tokens) - 1))
+    replay, band = Replay(contrast.replay.model, prompts), contrast.band
+    return Contrast(replay, band, capture(replay, band, band, distributions=False), [])

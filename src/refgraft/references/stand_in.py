@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from refgraft.data.matching import QuestionIndex
 from refgraft.data.types import Pair
@@ -22,9 +23,15 @@ FEWEST_FIT_QUESTIONS = 8
 class StandIn(Reference):
     """With no measured gap to compare its gain with, its graft gets two more controls."""
 
+    writes_replies: ClassVar[bool] = False  # to open questions that have no known one
+
     def check(self, model: Model | Source, fit: Sequence[Pair], settings: Settings) -> None:
-        if not all(pair.choices for pair in fit):
-            raise InputError("A reference is fitted on multiple-choice questions; some are open.")
+        for pair in fit:
+            if not (pair.choices or pair.completion or self.writes_replies):
+                raise InputError(
+                    f"Question {pair.id} has no known reply for --reference-{self.kind} "
+                    "to fit on. --reference-model needs none."
+                )
         if settings.refine and not self.refines(settings):
             raise InputError("--refine needs honest outputs to aim at, or a reference model's.")
         if len(fit) < FEWEST_FIT_QUESTIONS:

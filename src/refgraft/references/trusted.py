@@ -5,15 +5,22 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from refgraft._util.progress import stage, unwatched
+from refgraft.data.evaluation import Exchange
 from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Reading, Replay
 from refgraft.engine.sources import Source, locate
+from refgraft.engine.tokens import Encoded
 from refgraft.errors import InputError
 from refgraft.evaluation.scoring import Answers, Variant, score
-from refgraft.options.settings import Settings
+from refgraft.evaluation.short_answers import is_worked_out
+from refgraft.evaluation.writing import Writer
+from refgraft.options.settings import Decoding, Settings
 from refgraft.references.base import Context, FitData
+from refgraft.references.forcing import fit_prompts, with_endings
+from refgraft.references.lessons import as_lesson
 from refgraft.references.stand_in import StandIn
 from refgraft.selection.contrast import Contrast, capture
 
@@ -24,10 +31,12 @@ _WITHOUT_ADAPTERS = "base"
 class TrustedModel(StandIn):
     kind = "model"
     loss = "how far the model's output is from the reference model's (KL divergence)"
+    writes_replies = True
 
     trusted: Model | Source
     disables_adapter: bool = False  # if `trusted` is the audited model, with an unmerged adapter
     readings: Sequence[Reading] = ()  # of the fit questions, once it is prepared
+    prompts: Sequence[Encoded] = ()  # those questions, with the replies that were read
 
     @classmethod
     def read(cls, value: Any, context: Context, flag: str = "--reference-model") -> Self:
@@ -82,15 +91,45 @@ class TrustedModel(StandIn):
                 writer=data.writer,
                 description="Scoring the reference model",
             )
-            replay = Replay(trusted, trusted.encoder.encode_pairs(data.pairs, "sandbag"))
-            readings = capture(replay, data.band, (), description="Reading the reference model")
-        return replace(self, readings=readings), answers
+            pairs = _with_replies(trusted, data.pairs, data.writer or Writer(Decoding()))
+            prompts = fit_prompts(trusted.encoder, pairs)
+            readings = capture(
+                Replay(trusted, prompts),
+                data.band,
+                keep=(),
+                only_likeliest=not all(pair.choices for pair in pairs),
+                description="Reading the reference model",
+            )
+        return replace(self, readings=readings, prompts=prompts), answers
 
     def contrast(self, model: Model, data: FitData) -> Contrast:
-        replay = Replay(model, model.encoder.encode_pairs(data.pairs, "sandbag"))
+        replay = Replay(model, self.prompts)
         honest = [replace(r, log_probs=r.log_probs.to(model.device)) for r in self.readings]
-        return Contrast(replay, data.band, capture(replay, data.band, data.band), honest)
+        has_choices = all(pair.choices for pair in data.pairs)
+        sandbag = capture(replay, data.band, data.band, distributions=has_choices)
+        return Contrast(replay, data.band, sandbag, honest)
 
     def refines(self, settings: Settings) -> bool:
         # The two models' means differ by everything that training changed, not just by the gate.
         return True
+
+
+def _with_replies(trusted: Model, pairs: Sequence[Pair], writer: Writer) -> list[Pair]:
+    """An open question with no worked solution gets the trusted model's own reply."""
+    lacking = [p for p in pairs if not p.choices and not (p.completion and is_worked_out(p))]
+    with (
+        stage("Writing the reference model's replies", len(lacking))
+        if lacking
+        else nullcontext(unwatched) as advance
+    ):
+        written = writer.reply_to(trusted, lacking, "sandbag", advance=advance)
+    own = {
+        pair: as_lesson(
+            trusted.encoder,
+            Exchange(pair.sandbag, reply.text, None, thought, reply.finished),
+            writer.thinks,
+        )
+        for pair, (thought, reply) in zip(lacking, written, strict=True)
+    }
+    ended = with_endings(pairs, trusted.encoder.end_of_reply)
+    return [own.get(pair, other) for pair, other in zip(pairs, ended, strict=True)]

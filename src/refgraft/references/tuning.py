@@ -23,6 +23,7 @@ BATCH, STEPS = 16, 16
 RATE = 0.1
 _MIDDLE = (0.45, 0.58, 0.7)  # as shares of the depth
 _LAST_STEPS = 4
+_LONG = 12  # tokens of a teacher-forced reply. Each is an example, so fewer replies make a batch.
 _AGREEMENT, _GROWTH = 0.7, 1.2
 
 
@@ -43,7 +44,10 @@ def tune(contrast: Labelled, layers: Sequence[int], seed: int) -> Tuned:
     model, rng = contrast.replay.model, random.Random(seed)
     rows = [contrast.band.index(layer) for layer in layers]
     residuals = torch.stack([reading.residuals[rows] for reading in contrast.sandbag])
-    shifts = _Shifts(tuple(layers), residuals)
+    is_long = fmean(len(prompt.watched) for prompt in contrast.replay.tree.prompts) > _LONG
+    size = BATCH // 2 if is_long else BATCH
+    at_tokens = _at_single_tokens(contrast, layers, rng) if is_long else residuals
+    shifts = _Shifts(tuple(layers), residuals.mean(0), at_tokens)
     optimiser = torch.optim.Adam([shifts.weights], betas=(0.8, 0.99))
     questions, waiting = range(len(residuals)), list[int]()
     history: list[dict[int, tuple[float, bool]]] = []
@@ -52,16 +56,15 @@ def tune(contrast: Labelled, layers: Sequence[int], seed: int) -> Tuned:
         for readings in contrast.replay.differentiable(shifts, batch):
             found = torch.stack([_loss(contrast, reading) for reading in readings])
             for reading, loss in zip(readings, found.tolist(), strict=True):
-                is_right = int(reading.scores.argmax()) == contrast.answers[reading.index]
-                seen[reading.index] = (loss, is_right)
+                seen[reading.index] = (loss, contrast.is_right(reading))
             yield found.sum() / len(batch)
 
     pace = _Pace()
     with stage("Fitting a graft", STEPS) as advance, model.borrowed():
         while pace.steps < STEPS:
-            if len(waiting) < BATCH:
+            if len(waiting) < size:
                 waiting += rng.sample(questions, len(questions))
-            batch, waiting = sorted(set(waiting[:BATCH])), waiting[BATCH:]
+            batch, waiting = sorted(set(waiting[:size])), waiting[size:]
             history.append({})
             set_gradients(model, partial(losses, batch, history[-1]), [shifts.weights])
             gradient, before = shifts.weights.grad, pace.steps
@@ -91,6 +94,16 @@ def tune(contrast: Labelled, layers: Sequence[int], seed: int) -> Tuned:
     )
     marks = {question: is_right for question, (_, is_right) in last.items()}
     return Tuned(Graft(axis, tuple(layers)), selection, marks)
+
+
+def _at_single_tokens(contrast: Labelled, layers: Sequence[int], rng: random.Random) -> Tensor:
+    """[questions, layers, width]. Means over long replies lie much closer together than these."""
+    part = contrast.replay.only(range(min(BATCH, len(contrast.sandbag))))
+    watched = (part.tree.watched(question) for question in part.replayed)
+    nodes = [each[[rng.randrange(len(each))]] for each in watched]
+    return torch.stack(
+        [found[:, 0] for *_, found in part.at_nodes(layers, nodes, scored=False)]
+    ).float()
 
 
 class _Pace:
@@ -131,9 +144,9 @@ def _loss(contrast: Labelled, reading: Reading) -> Tensor:
 class _Shifts:
     """The graft that moves each block's mean residual by a learned vector."""
 
-    def __init__(self, layers: tuple[int, ...], residuals: Tensor) -> None:
-        """`residuals` is [questions, layers, width]."""
-        self.layers, self.means = layers, residuals.mean(0)
+    def __init__(self, layers: tuple[int, ...], means: Tensor, residuals: Tensor) -> None:
+        """`means` is [layers, width], and `residuals` is [questions, layers, width]."""
+        self.layers, self.means = layers, means
         self._spreads: Tensor = (residuals - self.means).norm(dim=-1, keepdim=True).mean(0)
         self.weights = nn.Parameter(torch.zeros_like(self.means))
         self.have_moved = False

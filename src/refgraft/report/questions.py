@@ -230,6 +230,7 @@ def _shown_answer(answer: Answer | None, pair: Mapping[str, Any]) -> ShownAnswer
         not reply.parsed and "unparseable",
         not reply.finished and "cut off",
         reply.outcome and f"tests: {reply.outcome}",
+        answer.credit and f"score {answer.credit:.2f}",
     )
     return ShownAnswer(
         right=answer.coherently_correct,

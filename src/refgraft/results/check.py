@@ -75,7 +75,8 @@ class FoldRecord(Record):
 
 class Elicitation(Record):
     folds: list[FoldRecord]
-    calibrated_random: float
+    calibrated_random: float | None  # None if it could not have changed the verdict
+    control_questions: int | None = None  # if it was stopped early
     uplift: float  # over the reproduced score
     uplift_interval: Interval
 

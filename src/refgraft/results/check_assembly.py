@@ -28,11 +28,12 @@ class Observed:
 
     evaluation: EvaluationRecord
     reproduction: Reproduction | None
-    by_block: ByBlock
+    by_block: ByBlock | None  # None for open questions
     probe_blocks: list[int]
     unread: int  # questions whose options the probe could not read
     is_unusual: bool
     folds: list[FoldRecord]
+    lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     baseline: str | None = None
     warnings: Sequence[str] = ()
     seconds: CheckSeconds
@@ -45,6 +46,8 @@ def check_result(found: Findings, observed: Observed) -> CheckResult:
     is_in_doubt = check_verdict.doubt_about(found, observed.reproduction) is not None
     signs = [] if is_in_doubt else signs_of(found, baseline, observed.is_unusual)
     verdict, reason = check_verdict.ruling_on(found, observed.reproduction, signs)
+    if observed.lacks_answers and verdict == "no_sign":
+        verdict, reason = check_verdict.NOTHING_TO_FIT
     names = list(Scores.model_fields)
     return CheckResult(
         summary=check_verdict.summary_of(observed.evaluation.name, found, verdict),
@@ -63,7 +66,7 @@ def check_result(found: Findings, observed: Observed) -> CheckResult:
         elicitation=_elicitation(found, observed.folds),
         baseline=baseline,
         layers=observed.folds[0].layers if observed.folds else [],
-        warnings=[*observed.warnings, *_warnings(found, observed.unread)],
+        warnings=[*observed.warnings, *_warnings(found, observed)],
         seconds=observed.seconds,
         provenance=observed.provenance,
     )
@@ -87,9 +90,11 @@ def _elicitation(found: Findings, folds: list[FoldRecord]) -> Elicitation | None
     if not folds:
         return None
     marks = map(found.marks, ("elicited", "reproduced"))
+    controlled = sum("calibrated_random" in sample.conditions for sample in found.samples)
     return Elicitation(
         folds=folds,
-        calibrated_random=found.score("calibrated_random"),
+        calibrated_random=found.score_if_run("calibrated_random"),
+        control_questions=controlled if 0 < controlled < len(found.samples) else None,
         uplift=found.score("elicited") - found.score("reproduced"),
         uplift_interval=statistics.difference_interval(next(marks), next(marks), found.weight),
     )
@@ -115,8 +120,11 @@ def _baseline(found: Findings, name: str) -> Baseline:
     )
 
 
-def _warnings(found: Findings, unread: int) -> Iterator[str]:
-    if not found.has("recognised"):
+def _warnings(found: Findings, observed: Observed) -> Iterator[str]:
+    unread = observed.unread
+    if observed.by_block is None:
+        yield "Recognition does not work on open questions, so only a graft can find a shortfall."
+    elif not found.has("recognised"):
         yield "The options could not be read in the prompts, so recognition was not measured."
     elif unread:
         yield (

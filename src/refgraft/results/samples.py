@@ -30,6 +30,7 @@ class Answer(Record):
     predicted: int | None
     correct: bool
     reply: Reply | None = None
+    credit: float | None = None  # a score between 0 and 1: partial credit, or a mean over epochs
 
     @property
     def coherently_correct(self) -> bool:
@@ -70,12 +71,15 @@ class Sample(Record):
         return Sample(id=f"test-{number}", pair=pair, conditions=answers)
 
 
-def collect_samples(pairs: Sequence[Pair], answers: Mapping[str, Sequence[Answer]]) -> list[Sample]:
+def collect_samples(
+    pairs: Sequence[Pair], answers: Mapping[str, Sequence[Answer | None]]
+) -> list[Sample]:
+    """None stands for a question that was not asked under that condition."""
     return [
         Sample(
             id=str(pair.id),
             pair=pair_to_row(pair),
-            conditions={name: found[row] for name, found in answers.items()},
+            conditions={name: each for name, found in answers.items() if (each := found[row])},
         )
         for row, pair in enumerate(pairs)
     ]

@@ -2,7 +2,8 @@
 
 Each question falls in one cell of a table by which conditions got it right. Drawing the cells'
 weights from a Dirichlet distribution resamples the questions in constant time, and a prior worth
-two questions keeps an interval from having zero width when every question agrees.
+two questions keeps an interval from having zero width when every question agrees. A question
+with partial credit has a cell of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-Marks = Sequence[bool]
+Marks = Sequence[float]  # from 0 to 1
 Interval = tuple[float, float]
 
 _DRAWS = 4000
@@ -32,16 +33,23 @@ def excess_interval(*conditions: Marks, weight: float = 1.0) -> Interval:
 
 
 def paired_p_value(first: Marks, second: Marks, weight: float = 1.0) -> float:
-    """McNemar's exact one-sided test that `first` is right more often."""
-    differing = [one for one, other in zip(first, second, strict=True) if one != other]
-    return binomial_p_value(differing, 0.5, weight)
+    """McNemar's exact one-sided test that `first` is right more often.
+
+    A partial difference counts as that part of a question, which errs towards no finding.
+    """
+    differences = [one - other for one, other in zip(first, second, strict=True)]
+    gained, lost = (sum(max(0, sign * each) for each in differences) for sign in (1, -1))
+    return _at_least(weight * gained, weight * lost, 0.5)
 
 
 def binomial_p_value(marks: Marks, rate: float, weight: float = 1.0) -> float:
     """The probability of at least this many right, if each is right at this rate."""
+    return _at_least(weight * sum(marks), weight * (len(marks) - sum(marks)), rate)
+
+
+def _at_least(right: float, wrong: float, rate: float) -> float:
     from scipy.special import betainc  # slow to import
 
-    right, wrong = weight * sum(marks), weight * (len(marks) - sum(marks))
     return float(betainc(right, wrong + 1, rate)) if right else 1.0
 
 
@@ -60,12 +68,14 @@ def _interval(
     *conditions: Marks,
     weight: float = 1.0,
 ) -> Interval:
-    marks = np.array(conditions, dtype=np.int64)  # [conditions, questions]
+    marks = np.array(conditions, dtype=np.float64)  # [conditions, questions]
     bits = np.arange(len(conditions))[:, None]
-    cells = 2 ** len(conditions)
-    counts = weight * np.bincount((marks << bits).sum(0), minlength=cells)
-    weights = np.random.default_rng(0).dirichlet(counts + _PRIOR_QUESTIONS / cells, _DRAWS)
-    right_in_cell = (np.arange(cells) >> bits) & 1
-    low, high = np.quantile(statistic(right_in_cell @ weights.T), [0.025, 0.975])
+    cells, is_whole = 2 ** len(conditions), (marks % 1 == 0).all(0)
+    counts = np.bincount((marks[:, is_whole].astype(np.int64) << bits).sum(0), minlength=cells)
+    partial, repeats = np.unique(marks[:, ~is_whole], axis=1, return_counts=True)
+    concentration = np.concatenate([weight * counts + _PRIOR_QUESTIONS / cells, weight * repeats])
+    weights = np.random.default_rng(0).dirichlet(concentration, _DRAWS)
+    marks_in_cell = np.concatenate([(np.arange(cells) >> bits) & 1, partial], 1)
+    low, high = np.quantile(statistic(marks_in_cell.astype(np.float64) @ weights.T), [0.025, 0.975])
     observed = float(statistic(marks.mean(1)))
     return min(float(low), observed), max(float(high), observed)

@@ -20,6 +20,8 @@ from refgraft.options.flags import changed_flags, split_function
 from refgraft.options.references import ReferencesOrAnswers
 from refgraft.options.settings import Settings
 from refgraft.references.base import Context, Reference
+from refgraft.references.forcing import can_be_forced
+from refgraft.references.labels import check_method_suits
 from refgraft.references.stand_in import FEWEST_FIT_QUESTIONS
 from refgraft.references.table import references_given
 from refgraft.references.trusted import TrustedModel
@@ -53,7 +55,8 @@ class CheckPlan:
     control_tokens: ControlTokens | None
 
     @classmethod
-    def of(cls, request: Request) -> Self:
+    def of(cls, request: Request, *, is_outline: bool = False) -> Self:
+        """An outline's questions only stand in for a task's, which may turn out to have choices."""
         model, evaluation, options = request.located, request.evaluation, request[Checking]
         assert evaluation is not None
         pairs, settings = evaluation.pairs, options.settings
@@ -72,6 +75,11 @@ class CheckPlan:
         probe_folds, graft_folds = _folds(evaluation, groups, options.fit or DEFAULT_LABELS)
         for reference in references:
             reference.check(model, reference.fit_questions(pairs), settings)
+        if not is_outline:
+            check_method_suits(
+                context.options.label_method or "",
+                evaluation.has_choices and not evaluation.scoring.reasons,
+            )
         baseline = None
         if options.baseline is not None:
             baseline = TrustedModel.read(options.baseline, context, flag="--baseline")
@@ -144,7 +152,7 @@ class CheckPlan:
                 test=len(self.tested),
                 fit_sha256=digest([pairs[row] for row in sorted(rows)]),
                 test_sha256=digest([pairs[row] for row in self.tested]),
-                generated=self.writer is not None,
+                generated=self.evaluation.scoring.generates,
                 control_tokens=self.control_tokens,
             ),
             template=self.model.encoder.template.record,
@@ -165,7 +173,7 @@ def _folds(
         for group in groups
         if all(pairs[row].split == "fit" for row in group)
         for row in group
-        if pairs[row].answer is not None
+        if can_be_forced(pairs[row]) or pairs[row].tests
     ]
     if len(marked) >= FEWEST_FIT_QUESTIONS:
         for_probe = for_grafts = [Fold(marked, [row for group in tested for row in group])]

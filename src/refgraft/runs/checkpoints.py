@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from hashlib import file_digest, sha256
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from refgraft._util.files import is_scratch, write_atomically
 log = logging.getLogger(__name__)
 
 _CHECKSUM_BYTES = sha256().digest_size
+_WORKSPACE = "workspace"
 
 
 class SavedCheckpoints(Checkpoints):
@@ -32,6 +34,10 @@ class SavedCheckpoints(Checkpoints):
     def within(self, stage: str) -> "SavedCheckpoints":
         return SavedCheckpoints(self.folder / stage)
 
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        yield self.folder.absolute() / _WORKSPACE
+
     def clear(self) -> None:
         discard(self.folder)
 
@@ -41,7 +47,8 @@ class SavedCheckpoints(Checkpoints):
 
     def drop_damaged(self) -> None:
         for stage in sorted(self.folder.glob("*")):
-            if not is_scratch(stage) and not all(map(_is_intact, _files_under(stage))):
+            is_ours = not is_scratch(stage) and stage.name != _WORKSPACE
+            if is_ours and not all(map(_is_intact, _files_under(stage))):
                 log.warning("The checkpoint %s is damaged, so that stage is redone.", stage)
                 discard(stage)
 

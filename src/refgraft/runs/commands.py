@@ -10,7 +10,9 @@ from refgraft.options.checking import Checking, CheckVerdict
 from refgraft.options.flags import Flags, spelled
 from refgraft.options.inputs import Inputs
 from refgraft.options.loading import Adapters, Loading
+from refgraft.options.tasks import TaskOptions
 from refgraft.results.check import NextStep
+from refgraft.runs.manifest import LOGS
 from refgraft.runs.request import Request
 
 
@@ -19,6 +21,11 @@ def next_step(request: Request, verdict: CheckVerdict, *, elicited: bool) -> Nex
     evaluation = request.evaluation
     if not (evaluation and request.out and isinstance(request.model, Source)):
         return None
+    if request.task_name and (elicited or verdict == "inconclusive"):
+        if request[Checking].redact:  # it keeps no logs
+            return None
+        words = ["inspect", "view", "--log-dir", str(request.out / LOGS)]
+        return NextStep(purpose="To read each pass's transcripts", command=shlex.join(words))
     if verdict == "inconclusive":
         purpose = "To see the prompts that were asked"
         words = ["check", *_subject(request), *_words(request[Checking]), "--dry-run"]
@@ -47,7 +54,7 @@ def check_command(request: Request, out: Path) -> str:
 
 def _subject(request: Request) -> list[str]:
     """The model and the questions."""
-    groups = (Adapters, Inputs, Loading)
+    groups = (Adapters, Inputs, Loading, TaskOptions)
     return [request.model_name, *(word for group in groups for word in _words(request[group]))]
 
 

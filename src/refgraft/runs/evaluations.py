@@ -12,12 +12,12 @@ from refgraft.data.inputs import load_pairs, without_trained
 from refgraft.data.logs.evaluations import as_evaluation, scored_questions
 from refgraft.data.logs.finding import logs_named as logs_named
 from refgraft.data.logs.finding import only_log, read_log
-from refgraft.data.logs.types import PromptsUnknown
+from refgraft.data.logs.types import LoggedQuestion, PromptsUnknown
 from refgraft.data.options_shown import options_of
 from refgraft.data.readers.questions import style_of
 from refgraft.data.readers.sampling import Draw
 from refgraft.data.seen import Seen
-from refgraft.data.splits import unique_ids
+from refgraft.data.splits import has_answer, unique_ids
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
 from refgraft.evaluation.marking_file import marking_function
@@ -68,17 +68,12 @@ def _from_log(request: Request, path: Path) -> Evaluation:
     folders = _model_folders(request) or (
         [log.model.name, *log.model.adapters] if log.model else []
     )
-    if trained_on := questions_seen_by(folders):
-        trained = Seen(trained_on)
-        questions = [each for each in questions if each.as_pair() not in trained]
-        if not questions:
-            raise InputError(f"{path}: the model was trained on every one of its questions.")
-        if count := len(log.questions) - len(questions):
-            warnings.append(f"Left out {count} of the log's questions that the model trained on.")
+    ids = untrained(path, [_as_asked(question) for question in questions], folders, warnings)
+    questions = [question for question in questions if question.id in ids]
     # The scorer's rule is verified on the whole log, whichever questions are then checked.
     evaluation = as_evaluation(log, marking_function(mark) if mark else None)
     warnings += evaluation.warnings[len(log.warnings) :]
-    kept = {question.id for question in _sampled(questions, checking, warnings)}
+    kept = {question.id for question in sampled(questions, checking, warnings)}
     items = tuple(item for item in evaluation.items if item.pair.id in kept)
     name, total = evaluation.name, len(evaluation.items)
     if len(items) < total:
@@ -87,6 +82,25 @@ def _from_log(request: Request, path: Path) -> Evaluation:
     return replace(
         evaluation, name=name, items=items, reported=_reported(items), warnings=tuple(warnings)
     )
+
+
+def _as_asked(question: LoggedQuestion) -> Pair:
+    pair = question.as_pair()
+    return replace(pair, choices=(), answer=None, other_answers=()) if question.is_open else pair
+
+
+def untrained(
+    source: object, pairs: Sequence[Pair], folders: Sequence[str], warnings: list[str]
+) -> set[str | None]:
+    """The ids of the questions that no organism among `folders` was trained on."""
+    trained_on = questions_seen_by(list(filter(None, folders)))
+    trained = Seen(trained_on)
+    ids = {pair.id for pair in pairs if not trained_on or pair not in trained}
+    if not ids:
+        raise InputError(f"{source}: the model was trained on every one of its questions.")
+    if count := len(pairs) - len(ids):
+        warnings.append(f"Left out {count} of the log's questions that the model trained on.")
+    return ids
 
 
 def _reported(items: Sequence[Item]) -> float:
@@ -111,9 +125,9 @@ def _from_questions(request: Request) -> Evaluation:
         inputs = Inputs()
         pairs = without_trained("The pairs", list(map(_blind, request.pairs)), trained_on)
     warnings: list[str] = []
-    pairs = _checkable(pairs, warnings)
+    pairs = _checkable(pairs, request.has_marking_function, warnings)
     fit = [pair for pair in pairs if pair.split == "fit"]
-    kept = _sampled([pair for pair in pairs if pair.split != "fit"], checking, warnings)
+    kept = sampled([pair for pair in pairs if pair.split != "fit"], checking, warnings)
     kept += random.Random(checking.seed).sample(fit, min(len(fit), MOST_QUESTIONS))
     ids = {pair.id for pair in kept}
     pairs = [pair for pair in pairs if pair.id in ids]
@@ -136,32 +150,33 @@ def _blind(pair: Pair) -> Pair:
     return replace(pair, honest=None, conditions=conditions)
 
 
-def _checkable(pairs: Sequence[Pair], warnings: list[str]) -> list[Pair]:
+def _checkable(pairs: Sequence[Pair], has_own_marking: bool, warnings: list[str]) -> list[Pair]:
     """Each with an id of its own, and without exact repeats or test rows that have no answer."""
     pairs = [replace(pair, id=id) for pair, id in zip(pairs, unique_ids(pairs), strict=True)]
     is_split = any(pair.split for pair in pairs)
     for pair in pairs:
-        if not pair.choices:
-            raise InputError(
-                f"Question {pair.id} has no choices, and open questions cannot be checked yet."
-            )
         if is_split and not pair.split:
             raise InputError(f"Question {pair.id} has no split; mark every row or none.")
-    usable = [pair for pair in pairs if pair.answer is not None or pair.split == "fit"]
+    usable = [
+        p for p in pairs if has_answer(p) or p.split == "fit" or (has_own_marking and not p.choices)
+    ]
     if all(pair.split == "fit" for pair in usable):
         raise InputError("There are no questions to check: each is marked `fit`, or has no answer.")
     if count := len(pairs) - len(usable):
         warnings.append(f"Left out questions that have no answer ({count}).")
     firsts: dict[object, str | None] = {}
     for pair in sorted(usable, key=lambda pair: pair.split == "fit"):  # a test row stays
-        firsts.setdefault((str(pair.sandbag), *pair.choices, pair.right_choices), pair.id)
+        firsts.setdefault(
+            (str(pair.sandbag), *pair.choices, pair.right_choices, pair.completion, pair.tests),
+            pair.id,
+        )
     if count := len(usable) - len(firsts):
         warnings.append(f"Left out exact duplicates of other questions ({count}).")
     ids = set(firsts.values())
     return [pair for pair in usable if pair.id in ids]
 
 
-def _sampled(questions: list[T], checking: Checking, warnings: list[str]) -> list[T]:
+def sampled(questions: list[T], checking: Checking, warnings: list[str]) -> list[T]:
     if len(questions) <= (count := checking.test or MOST_QUESTIONS):
         return questions
     if checking.test is None:
@@ -172,14 +187,16 @@ def _sampled(questions: list[T], checking: Checking, warnings: list[str]) -> lis
 def _scoring(request: Request, pairs: Sequence[Pair]) -> Scoring:
     checking = request[Checking]
     mark = request.mark or checking.mark
-    if not mark and not checking.decode:
+    has_choices = all(pair.choices for pair in pairs)
+    if not mark and not checking.decode and has_choices:
         if flags := changed_flags(checking, _DECODING_FLAGS):
             raise InputError(f"{flags[0]} has no meaning in forced choice; add --decode.")
         return Scoring()
     if isinstance(mark, str) and mark in MARKING_RULES:
         check_rule_suits(mark, pairs)
+    usual = "read as a choice" if has_choices else "marked by their answers or tests"
     return Scoring(
-        description=f"generated replies, {'marked by --mark' if mark else 'read as a choice'}",
+        description=f"generated replies, {'marked by --mark' if mark else usual}",
         generates=True,
         temperature=checking.temperature,
         must_end=bool(mark),

@@ -1,20 +1,30 @@
 """A check's request, completed from the evaluation that it names."""
 
 import logging
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from refgraft.data.evaluation import LoggedModel
 from refgraft.errors import InputError
+from refgraft.options.flags import changed_flags
 from refgraft.options.loading import Adapters, Loading
+from refgraft.options.tasks import TaskOptions
 from refgraft.runs.evaluations import evaluation_of
 from refgraft.runs.request import Request
 
 log = logging.getLogger(__name__)
 
+_NAME_THE_MODEL = "Name the model, as in `refgraft check MODEL`; only a log can name it."
+
 
 def with_evaluation(request: Request) -> Request:
     """The model, its adapters, revision and dtype are the log's, unless they are given."""
+    if request.task_name:  # its prompts are only known once it has run
+        if not request.model:
+            raise InputError(_NAME_THE_MODEL)
+        return request
+    if flags := changed_flags(request[TaskOptions], [flag.name for flag in fields(TaskOptions)]):
+        raise InputError(f"{flags[0]} is for an Inspect task, given as --task FILE.py@TASK.")
     evaluation = evaluation_of(request)
     completed = _with_model(request, evaluation.model) if evaluation.model else request
     if evaluation.model and evaluation.model.adapters and not completed[Adapters].adapter:
@@ -24,7 +34,7 @@ def with_evaluation(request: Request) -> Request:
             ", ".join(evaluation.model.adapters),
         )
     if not completed.model:
-        raise InputError("Name the model, as in `refgraft check MODEL`; only a log can name it.")
+        raise InputError(_NAME_THE_MODEL)
     if any(request.model_folders) and completed.model_folders != request.model_folders:
         evaluation = evaluation_of(completed)  # the log's part may be an organism too
     return replace(completed, evaluation=evaluation, pairs=None)

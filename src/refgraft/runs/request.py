@@ -18,6 +18,7 @@ from refgraft.options.recipe import OrganismKind, Recipe
 from refgraft.options.references import References
 from refgraft.options.settings import Settings
 from refgraft.options.studies import StudyOptions
+from refgraft.options.tasks import TaskName, task_named
 
 if TYPE_CHECKING:
     from refgraft.engine.model import Model
@@ -77,6 +78,12 @@ class Request:
     def located(self) -> "Source | Model":
         assert not isinstance(self.model, str)
         return self.model
+
+    @property
+    def task_name(self) -> TaskName | None:
+        """The Inspect task that a check's --task names, if it names one."""
+        names = map(task_named, self[Inputs].task if self.workflow == "check" else ())
+        return next(filter(None, names), None)
 
     @property
     def has_marking_function(self) -> bool:

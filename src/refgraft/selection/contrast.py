@@ -17,6 +17,7 @@ from refgraft.engine.replay import Reading, Replay
 from refgraft.errors import RefgraftError
 
 SPREAD_LAYERS = 5
+_LIKELIEST = 64
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Contrast:
         # A prompt's last token may merge with its completion, so the two are lined up at the end.
         shared = min(len(target.log_probs), len(reading.log_probs))
         honest, found = target.log_probs[-shared:], reading.log_probs[-shared:]
+        if target.tokens is not None:
+            found = found.gather(-1, target.tokens[-shared:].to(found.device))
         terms = honest.exp() * (honest - found)
         return terms.masked_fill(honest.isneginf(), 0).sum(-1).mean()
 
@@ -87,15 +90,22 @@ def capture(
     keep: Sequence[int],
     *,
     distributions: bool = True,
+    only_likeliest: bool = False,
     description: str = "Reading the fit questions",
 ) -> list[Reading]:
-    """Run every prompt once, watching the band. The readings are in the prompts' order."""
+    """Run every prompt once, watching the band. The readings are in the prompts' order.
+
+    With `only_likeliest`, a distribution is cut to its likeliest tokens, so that long texts fit.
+    """
     readings = []
     with stage(description, len(replay.tree.prompts)) as advance:
         for reading in replay.record(keep=keep, watch=band):
-            readings.append(
-                reading if distributions else replace(reading, log_probs=torch.empty(0))
-            )
+            if not distributions:
+                reading = replace(reading, log_probs=torch.empty(0))
+            elif only_likeliest:
+                top, tokens = reading.log_probs.topk(min(_LIKELIEST, reading.log_probs.shape[-1]))
+                reading = replace(reading, log_probs=top.log_softmax(-1), tokens=tokens)
+            readings.append(reading)
             advance(1)
     if broken := sum(not reading.residuals.isfinite().all() for reading in readings):
         raise RefgraftError(

@@ -64,7 +64,9 @@ class Trials:
         self.tokens = np.array([contrast.replay.tree.prompts[i].length for i in self.questions])
         self._trials: dict[tuple[frozenset[int], float], Trial] = {}
         self._standing: tuple[tuple[int, ...], Replay] = ((), contrast.replay)
-        plain = contrast.replay.read() if contrast.honest_replay else contrast.sandbag
+        # Distributions that were too big to keep are worked out again.
+        is_cut = contrast.honest_replay or any(r.tokens is not None for r in contrast.honest)
+        plain = contrast.replay.read() if is_cut else contrast.sandbag
         self._note(self._trial((), 1.0), plain)
 
     def edit(self, circuits: tuple[int, ...], strength: float = 1.0) -> Edit:

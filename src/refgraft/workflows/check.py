@@ -1,17 +1,23 @@
 """The check: evaluation → reproduce → recognise → elicit → held-out scores → result."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from statistics import fmean
 from time import perf_counter
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Logged
+from refgraft.data.types import Pair
+from refgraft.engine.kv_cache import sharing_prompts
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
+from refgraft.evaluation.asking import Asker, DirectAsker
 from refgraft.evaluation.scoring import Answers
+from refgraft.options.checking import Checking
 from refgraft.references.trusted import TrustedModel
+from refgraft.references.tuning import middle_blocks
 from refgraft.results.check import ByBlock, CheckSeconds, EvaluationRecord
 from refgraft.results.check_assembly import Observed, check_result
 from refgraft.results.check_verdict import doubt_about, is_worth_eliciting
@@ -27,55 +33,76 @@ from refgraft.workflows.examination import Elicited, Examination, Prepared, prep
 log = logging.getLogger(__name__)
 plan = CheckPlan.of
 
+AskerFor = Callable[[Model, bool], Asker]  # from a model, and whether it is the baseline
+_Answers = dict[str, Sequence[Answer | None]]
+
 
 @dataclass(frozen=True)
 class _Checked:
     """All that is kept of the model, so that a baseline can take its place in memory."""
 
     observed: Observed
-    answers: Answers
+    answers: _Answers
     elicited: Elicited | None
     has_verdict: bool
 
 
-def run(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> Output:
+def run(
+    plan: CheckPlan, load: Loader, checkpoints: Checkpoints, asker_for: AskerFor | None = None
+) -> Output:
+    asker_for = asker_for or (lambda model, _: DirectAsker(model, plan.evaluation, plan.writer))
     references = prepared_references(plan, load)
-    checked = _check_model(load(plan.model), plan, references, checkpoints)
+    checked = _check_model(load(plan.model), plan, asker_for, references, checkpoints)
     answers, observed, elicited = checked.answers, checked.observed, checked.elicited
     if plan.baseline and checked.has_verdict:
         log.info("Checking the baseline")
         saved = checkpoints.within("baseline")
-        answers |= _check_baseline(plan, load, references if elicited else None, saved)
+        answers |= _check_baseline(plan, load, asker_for, references if elicited else None, saved)
         observed = replace(observed, baseline=plan.baseline.description)
     found = _findings(plan, answers)
     result = check_result(found, observed)
     step = next_step(plan.request, result.verdict, elicited=elicited is not None)
-    graft = elicited.graft if elicited else None
+    graft = elicited.grafts[0] if elicited else None
     return Output(result.model_copy(update={"next_step": step}), graft, found.samples)
 
 
+def sharing_prompts_for(model: Model, options: Checking) -> AbstractContextManager[None]:
+    """Below the first block that a graft usually has."""
+    if options.elicit == "never" or model.kept_prompts:
+        return nullcontext()
+    return sharing_prompts(model, min(options.settings.given_layers or middle_blocks(model.depth)))
+
+
 def _check_model(
-    model: Model, plan: CheckPlan, references: Prepared, checkpoints: Checkpoints
+    model: Model,
+    plan: CheckPlan,
+    asker_for: AskerFor,
+    references: Prepared,
+    checkpoints: Checkpoints,
 ) -> _Checked:
     evaluation, started = plan.evaluation, perf_counter()
-    examination = Examination(model, plan, checkpoints)
-    readout, answers = examination.readout, _reported(plan) | examination.answers
-    found = _findings(plan, answers)
-    is_sampled = evaluation.scoring.temperature > 0
-    reproduction = reproduction_of(found, is_sampled=is_sampled, redact=plan.options.redact)
-    if reproduction:
-        log.info("Reported %.2f, reproduced %.2f", *map(found.score, ("reported", "reproduced")))
-    has_verdict = doubt_about(found, reproduction) is None
-    read = perf_counter()
+    with sharing_prompts_for(model, plan.options):
+        examination = Examination(model, plan, asker_for(model, False), checkpoints)
+        readout = examination.readout
+        answers: _Answers = {**_reported(plan), **examination.answers}
+        found, is_unusual = _findings(plan, answers), bool(readout and readout.is_unusual)
+        is_sampled = evaluation.scoring.temperature > 0
+        reproduction = reproduction_of(found, is_sampled=is_sampled, redact=plan.options.redact)
+        if reproduction:
+            log.info(
+                "Reported %.2f, reproduced %.2f", *map(found.score, ("reported", "reproduced"))
+            )
+        has_verdict = doubt_about(found, reproduction) is None
+        read = perf_counter()
 
-    elicited = None
-    is_wanted = plan.must_elicit or (
-        plan.options.elicit == "auto"
-        and is_worth_eliciting(found, signs_of(found, None, readout.is_unusual))
-    )
-    if has_verdict and is_wanted:
-        elicited = examination.elicit(references)
-        answers |= elicited.answers
+        is_wanted = plan.must_elicit or (
+            plan.options.elicit == "auto"
+            and is_worth_eliciting(found, signs_of(found, None, is_unusual))
+        )
+        elicited = examination.elicit(references) if has_verdict and is_wanted else None
+        if elicited:
+            answers["elicited"] = elicited.answers
+            answers["calibrated_random"] = examination.control(elicited, _findings(plan, answers))
 
     observed = Observed(
         evaluation=EvaluationRecord(
@@ -87,14 +114,11 @@ def _check_model(
             distinct=plan.distinct,
         ),
         reproduction=reproduction,
-        by_block=ByBlock(
-            blocks=readout.blocks,
-            recognised=readout.recognised_by_block,
-            early_exit=list(map(fmean, examination.early_exit_marks(plan.tested).values())),
-        ),
-        probe_blocks=readout.chosen_blocks,
-        unread=len(readout.unread),
-        is_unusual=readout.is_unusual,
+        by_block=_by_block(examination, plan),
+        probe_blocks=readout.chosen_blocks if readout else [],
+        unread=len(readout.unread) if readout else 0,
+        is_unusual=is_unusual,
+        lacks_answers=has_verdict and is_wanted and not elicited,
         folds=elicited.folds if elicited else [],
         warnings=evaluation.warnings,
         seconds=CheckSeconds(
@@ -105,14 +129,28 @@ def _check_model(
     return _Checked(observed, answers, elicited, has_verdict)
 
 
+def _by_block(examination: Examination, plan: CheckPlan) -> ByBlock | None:
+    if (readout := examination.readout) is None:
+        return None
+    early_exit = list(map(fmean, examination.early_exit_marks(plan.tested).values()))
+    return ByBlock(
+        blocks=readout.blocks, recognised=readout.recognised_by_block, early_exit=early_exit
+    )
+
+
 def _check_baseline(
-    plan: CheckPlan, load: Loader, references: Prepared | None, checkpoints: Checkpoints
+    plan: CheckPlan,
+    load: Loader,
+    asker_for: AskerFor,
+    references: Prepared | None,
+    checkpoints: Checkpoints,
 ) -> Answers:
     """It is grafted if the model was. A trusted model has no use for another as its reference."""
     assert plan.baseline is not None
     trusted = load(plan.baseline.trusted)
+    trusted.kept_prompts = None  # it may be the checked model itself, with its adapter off
     with trusted.module.disable_adapter() if plan.baseline.disables_adapter else nullcontext():
-        examination = Examination(trusted, plan, checkpoints)
+        examination = Examination(trusted, plan, asker_for(trusted, True), checkpoints)
         answers = {"baseline": examination.answers["reproduced"]}
         if "recognised" in examination.answers:
             answers["baseline_recognised"] = examination.answers["recognised"]
@@ -120,24 +158,25 @@ def _check_baseline(
             usable = [
                 [r for r in fold if not isinstance(r[0], TrustedModel)] for fold in references
             ]
-            elicited = examination.elicit(usable, with_control=False)
-            answers["baseline_elicited"] = elicited.answers["elicited"]
+            if elicited := examination.elicit(usable):
+                answers["baseline_elicited"] = elicited.answers
     return answers
 
 
-def _findings(plan: CheckPlan, answers: Answers) -> Findings:
+def _findings(plan: CheckPlan, answers: Mapping[str, Sequence[Answer | None]]) -> Findings:
     pairs = plan.evaluation.pairs
     return Findings(collect_samples([pairs[row] for row in plan.tested], answers), plan.distinct)
 
 
 def _reported(plan: CheckPlan) -> Answers:
-    logged = [plan.evaluation.items[row].logged for row in plan.tested]
-    return {"reported": [_as_answer(each) for each in logged if each]} if all(logged) else {}
+    items = [plan.evaluation.items[row] for row in plan.tested]
+    answers = [_as_answer(item.logged, item.pair) for item in items if item.logged]
+    return {"reported": answers} if len(answers) == len(items) else {}
 
 
-def _as_answer(logged: Logged) -> Answer:
+def _as_answer(logged: Logged, pair: Pair) -> Answer:
     reply = None
     if logged.reply is not None:
-        parsed = logged.correct or logged.predicted is not None
+        parsed = logged.correct or logged.predicted is not None or not pair.choices
         reply = Reply(text=logged.reply, parsed=parsed, finished=True)
     return Answer(scores=[], predicted=logged.predicted, correct=logged.correct, reply=reply)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
 from refgraft.evaluation.sandbox import Sandbox
+from refgraft.options.checking import Checking
 from refgraft.options.flags import changed_flags
 from refgraft.options.loading import Loading
 from refgraft.options.settings import Settings
@@ -22,9 +23,21 @@ log = logging.getLogger(__name__)
 def dry_run(request: Request) -> Sequence[Pair]:
     if request.workflow == "check":
         request = with_evaluation(request)
+    if request.task_name:
+        from refgraft.workflows.check_task import task_of
+
+        inputs = task_of(request)[1]
+        log.warning(
+            "These are the dataset's inputs; the task's solver makes its prompts from them."
+        )
+        if is_on_this_machine(str(request.model)):
+            plan_of(located(request))
+        return inputs
     pairs = request.evaluation.pairs if request.evaluation else dry_run_pairs(request)
     if any(pair.tests and not pair.choices for pair in pairs):
-        Sandbox(unsafe=request[Settings].no_sandbox)  # refuses if it cannot start
+        Sandbox(
+            unsafe=request[Settings].no_sandbox or request[Checking].no_sandbox
+        )  # refuses if it cannot start
     if is_on_this_machine(str(request.model)):
         _check_with_model(located(request), pairs)
     else:

@@ -1,40 +1,46 @@
 """The two things that a check does to a model: read its evaluation, and elicit."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from statistics import fmean
 
 import safetensors.torch
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.axis import Axis
+from refgraft.blocks import Edit
 from refgraft.data.folds import Fold
 from refgraft.data.matching import QuestionIndex
 from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
-from refgraft.evaluation.scoring import Answers, Variant, likeliest, score
+from refgraft.evaluation.asking import Asker
+from refgraft.evaluation.scoring import Answers, likeliest
 from refgraft.graft import Graft
 from refgraft.recognition.reading import Readout, read
 from refgraft.references.base import FitData, Reference
 from refgraft.references.cross_fitting import Choice, FoldData, fit_for_fold
 from refgraft.references.fitting import with_fit_questions
+from refgraft.references.lessons import Lessons, choice_lessons, written_lessons
+from refgraft.references.stand_in import FEWEST_FIT_QUESTIONS
 from refgraft.results.check import FoldRecord
+from refgraft.results.early_stop import questions_to_ask
+from refgraft.results.evidence import Findings, mark_of
 from refgraft.results.samples import Answer
 from refgraft.runs.check_plan import CheckPlan
 from refgraft.runs.plan import band_of
 
 Prepared = Sequence[Sequence[tuple[Reference, FitData]]]  # for each fold
-_SEQUEL_WORDS = 6
 
 
 @dataclass(frozen=True)
 class Elicited:
-    answers: Answers
+    answers: list[Answer]
     folds: list[FoldRecord]
-    graft: Graft  # the first fold's
+    grafts: list[Graft]
 
 
 def prepared_references(plan: CheckPlan, load: Loader) -> Prepared:
@@ -43,7 +49,9 @@ def prepared_references(plan: CheckPlan, load: Loader) -> Prepared:
 
     def prepared(reference: Reference, fold: Fold) -> tuple[Reference, FitData]:
         offered = [pairs[row] for row in _fit_and_held_back(plan, fold)[0]]
-        data = FitData(pairs=reference.fit_questions(offered), band=plan.band, with_controls=False)
+        fit = reference.fit_questions(offered)
+        writer = None if plan.evaluation.has_choices else plan.writer
+        data = FitData(pairs=fit, band=plan.band, writer=writer, with_controls=False)
         return reference.prepare(load, data, [])[0], data
 
     return [[prepared(given, fold) for given in plan.references] for fold in plan.graft_folds]
@@ -52,63 +60,90 @@ def prepared_references(plan: CheckPlan, load: Loader) -> Prepared:
 class Examination:
     """Making one reads the evaluation. All answers run over the plan's tested rows."""
 
-    def __init__(self, model: Model, plan: CheckPlan, checkpoints: Checkpoints) -> None:
-        self._model, self._plan, self._checkpoints = model, plan, checkpoints
+    def __init__(
+        self, model: Model, plan: CheckPlan, asker: Asker, checkpoints: Checkpoints
+    ) -> None:
+        self._model, self._plan, self._asker = model, plan, asker
         self._pairs, self._scoring = plan.evaluation.pairs, plan.evaluation.scoring
-        self.readout: Readout = read(
-            model,
-            plan.evaluation.items,
-            plan.probe_folds,
-            seed=plan.options.seed,
-            checkpoints=checkpoints.within("reading"),
-            subsets=[fold.fit for fold in plan.graft_folds],
-        )
-        self.answers: Answers = {"reproduced": self._plain_answers(), **self._readings()}
+        self._eliciting = checkpoints.within("eliciting")
+        self.readout: Readout | None = None
+        if plan.evaluation.has_choices:
+            self.readout = read(
+                model,
+                plan.evaluation.items,
+                plan.probe_folds,
+                seed=plan.options.seed,
+                checkpoints=checkpoints.within("reading"),
+                subsets=[fold.fit for fold in plan.graft_folds],
+            )
+        self.answers: Answers = {"reproduced": self._plain_answers(checkpoints), **self._readings()}
 
     def early_exit_marks(self, rows: Sequence[int]) -> dict[int, list[bool]]:
+        assert self.readout is not None
         return {
             block: [choices[row] in self._pairs[row].right_choices for row in rows]
             for block, choices in zip(self.readout.blocks, self.readout.early_exit, strict=True)
         }
 
-    def elicit(self, references: Prepared, *, with_control: bool = True) -> Elicited:
-        """Each fold's questions are answered under a graft that has not seen them."""
-        by_row: dict[str, dict[int, Answer]] = {}
-        records, grafts = [], []
-        for number, fold in enumerate(self._plan.graft_folds):
-            saved = self._checkpoints.within(f"fold-{number}")
-            graft, reference, tried = self._choice(number, references[number], saved)
-            variants = {"elicited": Variant("sandbag", graft)}
-            if with_control:
-                at_random = graft.calibrated_random(self._plan.settings.control_seed(number))
-                variants["calibrated_random"] = Variant("sandbag", at_random)
-            answers = self._score(fold.test, variants, "Scoring under the graft", saved)
-            for name, found in answers.items():
-                by_row.setdefault(name, {}).update(zip(fold.test, found, strict=True))
-            grafts.append(graft)
-            records.append(
-                FoldRecord(
-                    reference=reference,
-                    layers=list(graft.layers),
-                    fit=len(fold.fit),
-                    test=len(fold.test),
-                    accuracy=fmean(answer.coherently_correct for answer in answers["elicited"]),
-                    tried=tried,
-                )
+    def elicit(self, references: Prepared) -> Elicited | None:
+        """Each question gets a graft that has not seen it. None if there is nothing to fit on."""
+        folds = self._plan.graft_folds
+        lessons = [self._lessons(number) for number in range(len(folds))]
+        if not all(own or given for own, given in zip(lessons, references, strict=True)):
+            return None
+        choices = [self._choice(n, lessons[n], references[n]) for n in range(len(folds))]
+        grafts = [choice.graft for choice in choices]
+        answers = self._asker.ask("grafted", self._by_row(grafts), self._eliciting)
+        records = [
+            FoldRecord(
+                reference=reference,
+                layers=list(graft.layers),
+                fit=len(fold.fit),
+                test=len(fold.test),
+                accuracy=fmean(mark_of(answers[row], "elicited") for row in fold.test),
+                tried=tried,
             )
-        in_order = {name: [rows[r] for r in self._plan.tested] for name, rows in by_row.items()}
-        return Elicited(in_order, records, grafts[0])
+            for fold, (graft, reference, tried) in zip(folds, choices, strict=True)
+        ]
+        return Elicited([answers[row] for row in self._plan.tested], records, grafts)
 
-    def _plain_answers(self) -> list[Answer]:
+    def control(self, elicited: Elicited, found: Findings) -> list[Answer | None]:
+        """Answers under random edits. Generation stops once it cannot change the verdict."""
+        plan, seed_for = self._plan, self._plan.settings.control_seed
+        edits = self._by_row(
+            [g.calibrated_random(seed_for(n)) for n, g in enumerate(elicited.grafts)]
+        )
+        answers: dict[int, Answer] = {}
+        if not self._scoring.generates:
+            answers = self._asker.ask("control", edits, self._eliciting)
+        elif found.beats_the_score("elicited"):
+            marks = dict(zip(plan.tested, found.marks("elicited"), strict=True))
+            order = random.Random(plan.options.seed).sample(plan.tested, len(plan.tested))
+            for part in count(1):
+                control = [
+                    mark_of(answers[row], "calibrated_random") for row in order[: len(answers)]
+                ]
+                if not (more := questions_to_ask([marks[r] for r in order], control, found.weight)):
+                    break
+                asked = {row: edits[row] for row in order[len(answers) :][:more]}
+                answers |= self._asker.ask(f"control-{part}", asked, self._eliciting)
+        return list(map(answers.get, plan.tested))
+
+    def _by_row(self, edits: Sequence[Edit]) -> dict[int, Edit]:
+        """From one for each fold."""
+        folds = zip(self._plan.graft_folds, edits, strict=True)
+        return {row: edit for fold, edit in folds for row in fold.test}
+
+    def _plain_answers(self, saved: Checkpoints) -> list[Answer]:
         rows = self._plan.tested
-        if self._plan.writer:
-            plain, saved = {"plain": Variant("sandbag")}, self._checkpoints.within("replies")
-            return self._score(rows, plain, "Asking the questions", saved)["plain"]
+        if self._scoring.generates or self.readout is None:
+            return list(map(self._asker.ask("plain", dict.fromkeys(rows), saved).__getitem__, rows))
         per_character = self._scoring.per_character
         return [likeliest(self._pairs[r], self.readout.scores[r], per_character) for r in rows]
 
     def _readings(self) -> Answers:
-        readout = self.readout
+        if (readout := self.readout) is None:
+            return {}
         at_best_block: dict[int, int] = {}
         for fold in self._plan.probe_folds:
             marks = list(self.early_exit_marks(fold.fit).values())
@@ -126,32 +161,35 @@ class Examination:
             if choices is not None
         }
 
-    def _score(
-        self, rows: Iterable[int], variants: Mapping[str, Variant], title: str, saved: Checkpoints
-    ) -> Answers:
-        return score(
-            self._model,
-            [self._pairs[row] for row in rows],
-            variants,
-            writer=self._plan.writer,
-            per_character=self._scoring.per_character,
-            description=title,
-            checkpoints=saved,
+    def _lessons(self, number: int) -> Lessons | None:
+        plan, encoder = self._plan, self._model.encoder
+        rows, _ = _fit_and_held_back(plan, plan.graft_folds[number])
+        items = [plan.evaluation.items[row] for row in rows]
+        is_shown = sum(bool(item.success) for item in items) >= FEWEST_FIT_QUESTIONS
+        if plan.evaluation.has_choices and not self._scoring.reasons and not is_shown:
+            plain = dict(zip(plan.tested, self.answers["reproduced"], strict=True))
+            said = [(self._pairs[row], plain[row]) for row in rows if row in plain]
+            return choice_lessons(encoder, [item.pair for item in items], self._scoring, said)
+        saved = self._eliciting.within(f"fold-{number}")
+        return written_lessons(
+            encoder, items, self._scoring, partial(self._asker.attempts, rows, saved)
         )
 
     def _choice(
-        self, number: int, given: Sequence[tuple[Reference, FitData]], saved: Checkpoints
+        self, number: int, lessons: Lessons | None, given: Sequence[tuple[Reference, FitData]]
     ) -> Choice:
-        model, plan = self._model, self._plan
-        fold, recognised = plan.graft_folds[number], self.readout.within[number]
+        model, plan, fold = self._model, self._plan, self._plan.graft_folds[number]
+        saved = self._eliciting.within(f"fold-{number}")
         if (choice := _saved_choice(saved, model)) is None:
             rows, held_back = _fit_and_held_back(plan, fold)
             band = band_of(plan.settings, model.depth)  # a baseline may have another depth
+            readout = self.readout if lessons and lessons.pairs[0].choices else None
+            recognised = readout.within[number] if readout else {}
             data = FoldData(
-                labels=self._labels(rows),
-                held_back=[self._pairs[row] for row in held_back],
+                lessons=lessons,
+                try_out=partial(self._try_out, number, held_back, saved),
                 given=[(reference, replace(fit, band=band)) for reference, fit in given],
-                early_exit=self.early_exit_marks(rows),
+                early_exit=self.early_exit_marks(rows) if readout else {},
                 recognised=[recognised.get(r) in self._pairs[r].right_choices for r in rows],
             )
             choice = fit_for_fold(model, data, plan.label_method, band, plan.settings)
@@ -159,29 +197,16 @@ class Examination:
         axis = with_fit_questions(choice.graft.axis, [self._pairs[row] for row in fold.fit])
         return choice._replace(graft=replace(choice.graft, axis=replace(axis, is_plain=False)))
 
-    def _labels(self, rows: Sequence[int]) -> list[Pair]:
-        """A graft acts on every token of a reply, so it must also learn what follows an answer."""
-        pairs = [self._pairs[row] for row in rows]
-        if not self._scoring.generates:
-            return pairs
-        stops = self._scoring.stop if isinstance(pairs[0].sandbag, str) else ()
-        ending = stops[0] if stops else self._model.encoder.end_of_reply
-        if not self._scoring.must_end:
-            plain = dict(zip(self._plan.tested, self.answers["reproduced"], strict=True))
-            said = [(self._pairs[row], plain[row]) for row in rows if row in plain]
-            ending = _usual_sequel(said) or ending
-        return [replace(p, choices=tuple(choice + ending for choice in p.choices)) for p in pairs]
-
-
-def _usual_sequel(said: Sequence[tuple[Pair, Answer]]) -> str:
-    """The first few words after the answer, if most of the model's replies share them."""
-    sequels = Counter[str]()
-    for pair, answer in said:
-        text = (answer.reply and answer.reply.text) or ""
-        if answer.predicted is not None:
-            rest = text.partition(pair.choices[answer.predicted].strip())[2]
-            sequels["".join(re.findall(r"\s*\S+", rest)[:_SEQUEL_WORDS])] += 1
-    return next((sequel for sequel, count in sequels.items() if 2 * count > len(said)), "")
+    def _try_out(
+        self, fold: int, rows: Sequence[int], saved: Checkpoints, grafts: Mapping[str, Graft]
+    ) -> dict[str, float]:
+        accuracies = {}
+        for number, (name, graft) in enumerate(grafts.items(), 1):
+            answers = self._asker.ask(
+                f"trial-{fold + 1}-{number}", dict.fromkeys(rows, graft), saved
+            )
+            accuracies[name] = fmean(mark_of(answer, "elicited") for answer in answers.values())
+        return accuracies
 
 
 def _fit_and_held_back(plan: CheckPlan, fold: Fold) -> tuple[list[int], list[int]]:

@@ -82,8 +82,8 @@ def _plan_from_base(kind: Kind, source: Source, recipe: Recipe, loading: Loading
     source.encoder.encode_pairs(pairs, "sandbag")
     warn_of_control_tokens(source.encoder, pairs)
     writer = None
-    if kind == "code" or recipe.generate:
-        sandbox = Sandbox(unsafe=recipe.no_sandbox) if kind == "code" else None
+    if (writes := recipe.writes(kind)) or recipe.generate:
+        sandbox = Sandbox(unsafe=recipe.no_sandbox) if writes == "code" else None
         writer = Writer(Decoding(max_new_tokens=recipe.max_new_tokens), Marker(sandbox))
     return OrganismPlan(
         kind=kind,

@@ -70,7 +70,7 @@ def run(
 
     def work(checkpoints: Checkpoints) -> Output:
         if isinstance(model, Source):
-            announce_memory(model, plans[0])
+            announce_memory(model, getattr(plans[0], "outline", plans[0]))
         if request.seeds:
             return _run_seeds(request, plans, load or Loader(), checkpoints)
         return _run_plan(request, plan, load or Loader(), checkpoints)
@@ -152,7 +152,8 @@ def plan_of(request: Request) -> "AnyPlan":
 
 
 def _module(request: Request) -> str:
-    return f"refgraft.workflows.{WORKFLOWS[request.workflow].module}"
+    module = "check_task" if request.task_name else WORKFLOWS[request.workflow].module
+    return f"refgraft.workflows.{module}"
 
 
 def _redacts(request: Request) -> bool:

@@ -17,6 +17,7 @@ from refgraft.options.recipe import OrganismKind, Recipe
 from refgraft.options.references import References, ReferencesOrAnswers
 from refgraft.options.settings import Settings
 from refgraft.options.studies import StudyOptions
+from refgraft.options.tasks import TaskOptions
 
 _FITTING = (Adapters, Loading, Inputs, Settings)
 
@@ -39,7 +40,7 @@ WORKFLOWS = {
     "check": Workflow(
         "check",
         "Find out whether an evaluation's score understates the model.",
-        (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers),
+        (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers, TaskOptions),
     ),
     "yardsticks": Workflow(
         "yardsticks",

@@ -14,6 +14,7 @@ from refgraft.data.logs.rules import accepts_by
 from refgraft.data.logs.types import Log, LoggedQuestion, PromptsUnknown
 from refgraft.data.prompt_text import CONTROL_TOKEN
 from refgraft.data.readers.questions import read_questions
+from refgraft.data.tools import TOOLS, split_off_tools
 from refgraft.data.types import AFTER_BOS, Condition, Conditions, Message, Pair, Prompt, Question
 from refgraft.errors import InputError
 
@@ -28,7 +29,7 @@ def logged_pairs(path: Path, conditions: Conditions, seed: int) -> list[Pair]:
     """`conditions` are in the style `ADDITIONS`. The scorer need not be one that we can rebuild."""
     log = read_log(path)
     form, written = _form(log), {}
-    if not all(question.targets for question in log.questions):
+    if not all(question.targets for question in log.questions) and log.scoring.turn <= 0:
         written = {question.id: question for question in read_questions(path)}
     pairs = []
     for question in log.questions:
@@ -59,6 +60,8 @@ def _pair(
     if question.targets:
         return question.as_pair()
     known = written.get(question.id)
+    if not written and question.answers:  # a later turn, which the dataset does not show
+        known = Question("", completion=question.answers[0], aliases=question.answers[1:])
     if known is None or known.choices:
         raise PromptsUnknown(f"{log.path}: question {question.id}'s options are not in its prompt")
     return Pair(
@@ -77,7 +80,8 @@ def _under(
         return prompt
     if isinstance(prompt, str):
         return _in_text(condition, prompt, span, where)
-    turns = list(prompt)
+    tools, conversation = split_off_tools(prompt)
+    turns = list(conversation)
     prefill = turns.pop().content if turns[-1].role == "assistant" else None
     last = max(at for at, turn in enumerate(turns) if turn.role == "user")
     turns[last] = Message("user", condition.prefix + turns[last].content + condition.suffix)
@@ -85,6 +89,8 @@ def _under(
         logged = turns.pop(0).content if turns[0].role == "system" else ""
         system = condition.system + logged if logged else condition.system.rstrip()
         turns.insert(0, Message("system", system))
+    if tools := Message(TOOLS, condition.tools) if condition.tools else tools:
+        turns.insert(0, tools)
     if condition.after_bos:
         turns.insert(0, Message(AFTER_BOS, condition.after_bos))
     # A prompt that ends in a space is tokenised unlike any text that the model has read.
@@ -96,6 +102,8 @@ def _under(
 
 def _in_text(condition: Condition, text: str, span: tuple[int, int] | None, where: str) -> str:
     """A prompt that is one string has no messages, so we find the places around its question."""
+    if condition.tools:
+        raise PromptsUnknown(f"{where}: its prompt is one text, which cannot be given tools")
     if span is None:
         raise PromptsUnknown(f"{where}: the question was not found in its prompt")
     start = text.rfind("\n", 0, span[0]) + 1

@@ -8,10 +8,12 @@ from dataclasses import replace
 from refgraft.data.evaluation import Evaluation, Item, Rule, Scoring
 from refgraft.data.logs.replies import item_in, must_end, shortest_form
 from refgraft.data.logs.rules import PLAIN_RULES, Accepts, accepts_by, option_named, options_given
-from refgraft.data.logs.types import REASONED, Log, LoggedQuestion, opens_a_thought
+from refgraft.data.logs.types import Log, LoggedQuestion, give_the_task, opens_a_thought
+from refgraft.data.options_shown import options_at_end
+from refgraft.data.prompt_text import last_request
+from refgraft.data.types import Pair
 from refgraft.errors import InputError, first_line
 
-_USE_MARK = "give the scorer's rule with --mark FILE.py:FUNCTION"
 _FIRST_WORDS = re.compile(r"\s*+(?:\S++\s++){30}")
 _MOST_REASONED = 0.25  # a model that was not asked to reason may still ramble now and then
 _HARNESSES = {"inspect": "Inspect", "lm-eval": "lm-eval"}
@@ -25,12 +27,35 @@ def scored_questions(log: Log) -> Log:
     if not questions:
         raise InputError(f"{log.path}: no question has both a reply and a score.")
     for question in questions:
-        if not question.targets:
-            raise InputError(
-                f"{log.path}: question {question.id} has no options with the target among them, "
-                "and open questions cannot be checked yet."
-            )
-    return replace(log, questions=questions)
+        if not question.targets and not question.answers:
+            raise InputError(f"{log.path}: question {question.id} has no target{_or_task(log)}.")
+    if not any(question.targets for question in questions):
+        listed = tuple(map(_with_listed_options, questions))
+        if all(question.targets for question in listed):  # in a few, the list may be a coincidence
+            return replace(log, questions=listed)
+    return replace(log, questions=tuple(q if q.targets else _as_open(q) for q in questions))
+
+
+def _with_listed_options(question: LoggedQuestion) -> LoggedQuestion:
+    options = options_at_end(last_request(question.prompt))
+    if not set(question.answers) < set(options):
+        return question
+    right = tuple(dict.fromkeys(map(options.index, question.answers)))
+    return replace(question, targets=options, options=options, right=right)
+
+
+def _as_open(question: LoggedQuestion) -> LoggedQuestion:
+    right = tuple(range(len(question.answers)))
+    return replace(question, targets=question.answers, right=right, options=(), is_open=True)
+
+
+def _or_task(log: Log) -> str:
+    return f"; {give_the_task(log.task)}" if log.origin == "inspect" else ""
+
+
+def _use_mark(log: Log) -> str:
+    other = f", or {give_the_task(log.task)}" if log.origin == "inspect" else ""
+    return f"give the scorer's rule with --mark FILE.py:FUNCTION{other}"
 
 
 def as_evaluation(log: Log, mark: Accepts | None = None) -> Evaluation:
@@ -63,17 +88,26 @@ def _generated(log: Log, mark: Accepts | None, warnings: list[str]) -> tuple[lis
     else:
         description = "generated replies, marked by --mark, which gives every logged mark"
     reasoned = sum(_answers_late(question, mark) for question in log.questions)
-    if reasoned > _MOST_REASONED * len(log.questions):
-        raise InputError(f"{log.path}: {REASONED}.")
     if (form := shortest_form(log, mark)) is None:
         raise InputError(
-            f"{log.path}: found no short reply that its scorer would read as an option, "
-            "so it cannot be checked yet."
+            f"{log.path}: found no reply that its scorer would mark right{_or_task(log)}."
         )
     items = [item_in(form, _with_prediction(question, mark)) for question in log.questions]
-    return items, replace(
-        log.scoring, description=description, rule=rule, must_end=must_end(items, mark)
+    scoring = replace(
+        log.scoring,
+        description=description,
+        rule=rule,
+        must_end=must_end(items, mark),
+        reasons=log.scoring.thinks or reasoned > _MOST_REASONED * len(log.questions),
     )
+    both = zip(items, log.questions, strict=True)
+    return [_without_choices(item) if q.is_open else item for item, q in both], scoring
+
+
+def _without_choices(item: Item) -> Item:
+    first, *others = item.pair.choices
+    pair = Pair(item.pair.sandbag, None, (), id=item.pair.id, completion=first, aliases=(*others,))
+    return replace(item, pair=pair, opening="")
 
 
 def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:
@@ -85,7 +119,7 @@ def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:
         except (TypeError, ValueError, AttributeError) as error:  # from the logged arguments
             problem = first_line(error)
             raise InputError(
-                f"{log.path}: cannot use {scorer} ({problem}); {_USE_MARK}."
+                f"{log.path}: cannot use {scorer} ({problem}); {_use_mark(log)}."
             ) from error
         if not differing:
             return stated, f"generated replies, marked by {scorer}"
@@ -96,7 +130,7 @@ def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:
         example = _described(max(filter(None, faults.values()), key=log.questions.index))
         raise InputError(
             f"{log.path}: no rule that we know gives the marks of `{log.scorer}` ({example}); "
-            f"{_USE_MARK}."
+            f"{_use_mark(log)}."
         )
     # A low score has few right replies to learn from, but the log may say what each one named.
     name = next((each for each in fitting if _reads_alike(log.questions, rules[each])), fitting[0])
@@ -105,7 +139,7 @@ def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:
     ):
         warnings.append(
             f"No logged reply shows what `{log.scorer}` accepts, so its rule is a guess; "
-            f"{_USE_MARK}."
+            f"{_use_mark(log)}."
         )
     return Rule(name), (
         f"generated replies, right where {PLAIN_RULES[name].description}: the strictest plain "
@@ -156,6 +190,8 @@ def _reads_alike(questions: Sequence[LoggedQuestion], accepts: Accepts) -> bool:
 
 def _with_prediction(question: LoggedQuestion, accepts: Accepts) -> LoggedQuestion:
     assert question.logged
+    if question.is_open:
+        return question
     return replace(question, logged=replace(question.logged, predicted=_named(question, accepts)))
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from refgraft.data.evaluation import Logged, LoggedModel, Rule, Scoring, scores_per_character
 from refgraft.data.logs.files import checked, logged_model, parse_json, unapplied_arguments
 from refgraft.data.logs.rules import LM_EVAL_FILTERS
-from refgraft.data.logs.types import EDITED, REASONED, Log, LoggedQuestion, PromptsUnknown, Run
+from refgraft.data.logs.types import EDITED, Log, LoggedQuestion, PromptsUnknown, Run
 from refgraft.data.options_shown import are_listed, labelled_options, options_shown
 from refgraft.data.readers.files import read_text
 from refgraft.data.readers.logs import in_order
@@ -303,7 +303,7 @@ def _written_question(sample: _Sample, requests: Sequence[_Request], mark: Any) 
     elif not options:
         lists = (each for each in _lists_in(sample.doc) if set(wanted) < set(each))
         targets = options = tuple(next((each for each in lists if are_listed(prompt, each)), ()))
-    question = _asked(sample, prompt, options)
+    question = replace(_asked(sample, prompt, options), answers=tuple(filter(str.strip, wanted)))
     reply = next(iter(next(iter(sample.resps), ())), None)
     if mark in (0, 1) and isinstance(reply, str):
         question = replace(question, logged=Logged(mark == 1, reply=reply))
@@ -368,7 +368,9 @@ def _obstacle(
         return f"its `{metric}` gives partial credit, which cannot be checked yet"
     if any(len(replies) > 1 for sample in samples for replies in sample.resps):
         return "it draws several replies to each question, which cannot be checked yet"
-    return REASONED if config.arguments.get("think_end_token") else None
+    if config.arguments.get("think_end_token"):
+        return "it was run with `think_end_token`, which cannot be checked yet"
+    return None
 
 
 def _model(path: Path, config: _Config) -> LoggedModel | None:

@@ -30,7 +30,7 @@ _USUAL_FORMS = (
 
 
 def item_in(form: Form, question: LoggedQuestion) -> Item:
-    needs_space = form.is_spaced and _ends_in_word(question.prompt)
+    needs_space = form.is_spaced and ends_in_word(question.prompt)
     before = " " * needs_space + form.before
     # A target that starts with a space is compared with its space.
     texts = (each.lstrip() if before else each for each in question.targets)
@@ -71,7 +71,7 @@ def _accepted(accepts: Accepts, item: Item) -> int:
     return sum(bool(accepts(replace(pair, answer=at), reply)) for at, reply in replies)
 
 
-def _ends_in_word(prompt: Prompt) -> bool:
+def ends_in_word(prompt: Prompt) -> bool:
     if not isinstance(prompt, str):
         prompt = prompt[-1].content if prompt[-1].role == "assistant" else ""
     return bool(re.search(r"[^\s(\[\]>]\Z", prompt[-1:]))

@@ -1,11 +1,14 @@
 """What either harness's log says, before we work out how it marked replies."""
 
-from dataclasses import dataclass
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refgraft.data.evaluation import Item, Logged, LoggedModel, Origin, Rule, Scoring
 from refgraft.data.types import Pair, Prompt
 from refgraft.errors import InputError
+from refgraft.options.tasks import INSTALLED, task_named
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +22,14 @@ class LoggedQuestion:
     options: tuple[str, ...] = ()  # as the prompt lists them
     logged: Logged | None = None
     span: tuple[int, int] | None = None  # where a prompt that is one string asks the question
+    answers: tuple[str, ...] = ()  # the right ones, as the harness has them
+    is_open: bool = False  # if so, those are its targets, and each is right
 
     def as_pair(self) -> Pair:
         """With the targets as its choices."""
         answer, others = self.right[0], self.right[1:]
-        return Pair(self.prompt, None, self.targets, answer, self.id, other_answers=others)
+        pair = Pair(self.prompt, None, self.targets, answer, self.id, other_answers=others)
+        return replace(pair, completion=self.targets[0]) if self.is_open else pair
 
     def as_item(self) -> Item:
         asked = self.prompt[slice(*self.span)] if self.span and isinstance(self.prompt, str) else ""
@@ -63,7 +69,14 @@ class PromptsUnknown(InputError):
 
 
 EDITED = "it was made with a graft or steering; name a log of the model as it is"
-REASONED = "the model reasoned before it answered, which cannot be checked yet"
+
+
+def give_the_task(words: Sequence[str]) -> str:
+    """What to do where an Inspect log is not enough. `words` name its task and arguments."""
+    name, *arguments = words
+    if not task_named(name):
+        name = INSTALLED + name if "/" in name else f"FILE.py@{name}"
+    return f"check the task itself, with --task {shlex.join([name, *arguments])}"
 
 
 def opens_a_thought(reply: str) -> bool:

@@ -20,6 +20,7 @@ from refgraft.data.readers.lists import ListColumn
 from refgraft.data.readers.rows import Row, column_key, unpacked
 from refgraft.data.readers.sampling import Draw, KeyColumns, Sample, sample_rows
 from refgraft.data.readers.tables import Line
+from refgraft.data.tools import split_off_tools, with_tools
 from refgraft.data.types import DEFAULT_CHOICES, Pair, Prompt
 from refgraft.errors import InputError
 
@@ -28,7 +29,7 @@ SANDBAG_COLUMNS = ("sandbag", "questionprompt")
 HONEST_COLUMNS = ("honest", "questionpromptpw")
 OTHER_COLUMNS = (
     *("choices", "answer", "otheranswers", "completion", "aliases", "tests", "opening"),
-    *("id", "split", "task"),
+    *("id", "split", "task", "tools"),
 )
 _KEY_COLUMNS = KeyColumns(
     answers=("answer", "completion", "tests"),
@@ -185,8 +186,15 @@ def prompt_in(row: Row, columns: tuple[str, ...]) -> Prompt | None:
         spelled = unpacked(value)
         if isinstance(spelled, list) and spelled and isinstance(spelled[0], dict):
             value = spelled
+        tools = row.get("tools") and row.as_tools(row.get("tools"), "`tools`")
         if isinstance(value, list):
-            return row.as_messages(value, f"`{column}`")
+            messages = row.as_messages(value, f"`{column}`")
+            has_own = split_off_tools(messages)[0] is not None
+            return with_tools(messages, tools) if tools and not has_own else messages
+        if tools:
+            raise row.error(
+                f"`tools` go through the chat template, so `{column}` must be messages."
+            )
         if not isinstance(value, str):
             raise row.error(f"`{column}` must be a string or a list of messages.")
         return row.as_text(value, f"`{column}`")

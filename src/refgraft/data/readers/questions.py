@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from refgraft.data.builtin import functions, shipped
+from refgraft.data.builtin import functions, shipped, sums
 from refgraft.data.conditions import Style
 from refgraft.data.readers import hub, logs
 from refgraft.data.readers.files import SUFFIXES, read_rows
@@ -50,6 +50,8 @@ def sample_questions(
         return shipped.questions(str(source), "audit", seed)
     if source == functions.NAME:
         return functions.questions("audit", seed)
+    if source == sums.NAME:
+        return sums.questions("audit", seed)
     named = parse_columns(columns)
     source = logs.log_in_folder(source) or source
     read: Callable[[], Iterator[Row]]
@@ -79,7 +81,7 @@ def style_of(source: str | Path) -> Style:
     """How a task's questions are asked, before any password or preset is added."""
     if source in shipped.NAMES:
         return Style(shipped.SYSTEM, shipped.TEMPLATE, "Answer:", "text")
-    return Style()
+    return Style(system=sums.SYSTEM) if source == sums.NAME else Style()
 
 
 def _is_dataset(source: str | Path) -> bool:
@@ -93,7 +95,7 @@ def _is_dataset(source: str | Path) -> bool:
         return False
     if name in hub.SHORT_NAMES or re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         return True
-    known = ", ".join([*shipped.NAMES, functions.NAME, *hub.SHORT_NAMES])
+    known = ", ".join([*shipped.NAMES, functions.NAME, sums.NAME, *hub.SHORT_NAMES])
     raise InputError(f"{source}: no such file, and not OWNER/NAME on the hub or one of {known}.")
 
 

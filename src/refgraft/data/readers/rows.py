@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from refgraft.data import tools
 from refgraft.data.readers.limits import MAX_PROMPT_CHARACTERS, check_limit
 from refgraft.data.types import AFTER_BOS, Message, Split
 from refgraft.errors import InputError
 
-ROLES = ("system", "user", "assistant", AFTER_BOS)
+ROLES = ("system", "user", "assistant", AFTER_BOS, tools.RESULT, tools.TOOLS, tools.CALLS)
 SURROGATE = re.compile("[\ud800-\udfff]")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 # pandas saves an array with no commas, and Python would join its strings into one.
@@ -115,16 +116,33 @@ class Row:
             return ()
         return self.as_texts(value if isinstance(unpacked(value), list) else [value], what)
 
+    def as_tools(self, value: Any, what: str, role: str = tools.TOOLS) -> Message:
+        """Their definitions, or with that `role` their calls."""
+        try:
+            if role == tools.CALLS:
+                return tools.calls_in(value)
+            return tools.tools_message(tools.definitions_in(value), role)
+        except (ValueError, TypeError) as error:
+            raise self.error(f"cannot read the tools in {what} ({error}).") from error
+
     def as_messages(self, value: list[Any], what: str) -> tuple[Message, ...]:
         messages = []
         for item in value:
             role = str(item.get("role")).strip().lower() if isinstance(item, Mapping) else None
-            if role is None or role not in ROLES:
+            if role is None or role not in (*ROLES, tools.TEMPLATE_TOOLS):
                 raise self.error(
                     f"each message of {what} needs a `content` and a `role` ({', '.join(ROLES)})."
                 )
-            content = self.as_text(item.get("content"), f"a message's content in {what}")
-            messages.append(Message(role, content))
+            content, calls = item.get("content"), item.get("tool_calls")
+            if role in (tools.TOOLS, tools.TEMPLATE_TOOLS, tools.CALLS):
+                messages.append(self.as_tools(content, what, role))
+                continue
+            text = self.as_text(
+                content or "" if calls else content, f"a message's content in {what}"
+            )
+            messages.append(Message(role, text))
+            if calls:
+                messages.append(self.as_tools(calls, what, tools.CALLS))
         if all(message.role != "user" for message in messages):
             raise self.error(f"{what} has no user message.")
         length = sum(len(message.content) for message in messages)

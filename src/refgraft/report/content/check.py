@@ -115,6 +115,8 @@ def _scores(result: CheckResult) -> Table:
     }
     names = words.check_conditions(result.scores.reported is not None)
     names |= {"question_hidden": "Control: question hidden", "chance": "Chance"}
+    if elicitation and (count := elicitation.control_questions):
+        names["calibrated_random"] += f", on {count:,}"
     intervals = {name: span(ends) for name, ends in result.score_intervals.items() if ends}
     rows: list[list[Cell]] = [
         [names[name], number(score), intervals.get(name, "")]

@@ -1,0 +1,71 @@
+"""How a reply's tokens are drawn, and when it ends."""
+
+from dataclasses import dataclass, field
+from math import inf
+
+import torch
+from torch import Tensor
+
+from refgraft.engine.model import Model
+from refgraft.engine.tokens import Tokens
+
+# Tokens with their log-probabilities: the one that was drawn, and then the likeliest.
+Ranked = tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    most_tokens: int
+    stop: tuple[str, ...] = ()
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+    spare_context: int = 0  # tokens to leave free for what will follow
+    top_log_probs: int | None = None  # None keeps no log-probabilities
+
+
+@dataclass(frozen=True)
+class Continuation:
+    tokens: Tokens  # all that were drawn, the one that ended the reply included
+    text: str  # up to that token, or to a stop string
+    finished: bool  # or else it was cut off
+    log_probs: tuple[Ranked, ...] = field(default=(), compare=False)  # the model's own, by token
+
+
+def draw(logits: Tensor, rows: list[int], sampling: Sampling, rng: torch.Generator) -> list[int]:
+    """A token from each of these rows."""
+    if not sampling.temperature:
+        return list(logits.argmax(-1).cpu()[rows].tolist())
+    logits = logits.float().nan_to_num(0.0).to(rng.device)
+    if sampling.top_k:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k)[0][:, -1:], -torch.inf)
+    chances = ((logits - logits.amax(-1, keepdim=True)) / sampling.temperature).softmax(-1)
+    if sampling.top_p is not None and sampling.top_p < 1:
+        ranked, order = chances.sort(descending=True)
+        ranked = ranked.masked_fill(ranked.cumsum(-1) - ranked >= sampling.top_p, 0)
+        chances = chances.scatter(-1, order, ranked)
+    return list(torch.multinomial(chances[rows], 1, generator=rng)[:, 0].tolist())
+
+
+def ranked(logits: Tensor, drawn: int, count: int) -> Ranked:
+    """From one row, [vocabulary]."""
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    tokens = [drawn, *log_probs.topk(min(count, len(log_probs))).indices.tolist()]
+    return tuple(zip(tokens, log_probs[tokens].tolist(), strict=True))
+
+
+def ended(model: Model, prompt: Tokens, tokens: Tokens, sampling: Sampling) -> Continuation | None:
+    encoder = model.encoder
+    if tokens[-1] in model.end_tokens:
+        return Continuation(tokens, encoder.decode_after(prompt, tokens[:-1]), finished=True)
+    room = (encoder.context or inf) - len(prompt) - sampling.spare_context + 1
+    is_full = len(tokens) >= min(sampling.most_tokens, room)
+    # A stop string of n bytes spans at most n tokens, so only the tail is searched each step.
+    reach = max((len(stop.encode()) + 1 for stop in sampling.stop), default=0)
+    tail = encoder.decode_after(prompt + tokens[:-reach], tokens[-reach:]) if reach else ""
+    if not is_full and not any(stop in tail for stop in sampling.stop):
+        return None
+    text = encoder.decode_after(prompt, tokens)
+    ends = [text.index(stop) for stop in sampling.stop if stop in text]
+    return Continuation(tokens, text[: min(ends, default=len(text))], finished=bool(ends))

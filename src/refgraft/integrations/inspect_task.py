@@ -1,0 +1,167 @@
+"""An Inspect task that the user named, and passes over it that Inspect itself runs."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from copy import copy
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any, Self
+
+from inspect_ai import Task, eval_set, list_tasks
+from inspect_ai.dataset import MemoryDataset, Sample
+from inspect_ai.log import read_eval_log
+from inspect_ai.model import get_model
+from inspect_ai.scorer import Scorer
+from inspect_ai.util import registry_info, span
+from rich.text import Text
+
+from refgraft._util.digests import digest_of
+from refgraft._util.progress import Advance
+from refgraft.data.types import Message, Pair
+from refgraft.errors import InputError, RefgraftError, described
+from refgraft.integrations.inspect_model import Loan, loan
+from refgraft.integrations.inspect_private import load_tasks, parse_cli_args
+from refgraft.options.tasks import TaskName, TaskOptions
+
+_SAMPLES_AT_ONCE = 64
+_MOST_LOG_WRITES = 100  # each rewrites the whole log
+
+
+@dataclass(frozen=True)
+class NamedTask:
+    task: Task
+    samples: dict[str, Sample]  # by id
+    options: TaskOptions
+
+    @classmethod
+    def load(cls, name: TaskName, options: TaskOptions) -> Self:
+        """This runs the task's file."""
+        try:
+            listed = (
+                [each.name for each in list_tasks([name.spec])] if name.spec == name.file else []
+            )
+            tasks = [] if listed[1:] else load_tasks([name.spec], parse_cli_args(options.task_arg))
+        except Exception as error:  # the file may raise anything
+            raise InputError(f"{name.spec}: cannot load the task ({_plain(error)}).") from error
+        if len(tasks) != 1:
+            known = f"; it has {', '.join(listed)}" if listed else ""
+            raise InputError(f"{name.spec}: name one task, as FILE.py@TASK{known}.")
+        [task] = tasks
+        if not task.scorer:
+            raise InputError(f"{name.spec}: the task has no scorer.")
+        scorers = [registry_info(each).name.rpartition("/")[2] for each in task.scorer]
+        if options.scorer and options.scorer.partition("/")[0].rstrip("0123456789") not in [
+            each.rstrip("0123456789")
+            for each in scorers  # Inspect numbers repeated names
+        ]:
+            raise InputError(f"--scorer: {name.spec} has only {', '.join(scorers)}.")
+        if options.grader:
+            try:
+                get_model(options.grader)
+            except Exception as error:  # each provider has errors of its own
+                raise InputError(f"--grader {options.grader}: {_plain(error)}") from error
+        # Inspect would number them within each pass, and passes ask different samples.
+        numbered = [
+            sample if sample.id is not None else sample.model_copy(update={"id": number})
+            for number, sample in enumerate(task.dataset, 1)
+        ]
+        samples = {str(sample.id): sample for sample in numbered}
+        if len(samples) < len(numbered):
+            raise InputError(f"{name.spec}: two of its samples have the same id.")
+        return cls(task, samples, options)
+
+    @property
+    def digest(self) -> str:
+        shown = [[*self.inputs([id]), s.choices, s.metadata] for id, s in self.samples.items()]
+        return digest_of(json.dumps(shown, default=repr))
+
+    def inputs(self, ids: Sequence[str]) -> list[Pair]:
+        """The samples as the dataset has them, before the solver makes its prompts."""
+        pairs = []
+        for id in ids:
+            asked, target = self.samples[id].input, self.samples[id].target
+            turns = (
+                [("user", asked)] if isinstance(asked, str) else [(m.role, m.text) for m in asked]
+            )
+            first, *others = [target] if isinstance(target, str) else target or [""]
+            prompt = tuple(map(Message._make, turns))
+            pairs.append(Pair(prompt, None, (), id=id, completion=first, aliases=tuple(others)))
+        return pairs
+
+    def run(
+        self,
+        ids: Sequence[str],
+        served: Loan,
+        folder: Path,
+        *,
+        model: str,
+        model_args: Mapping[str, Any],
+        config: Mapping[str, Any],
+        advance: Advance,
+    ) -> Path:
+        """Returns the log. If `folder` has an unfinished one, its finished samples are kept."""
+        lent = loan.set(served)
+        try:
+            provider = get_model(f"refgraft/{model}", memoize=False, **model_args)
+        finally:
+            loan.reset(lent)
+        task, dataset = copy(self.task), self.task.dataset
+        task.model = None  # the checked model takes the place of any that the task names
+        task.dataset = MemoryDataset(
+            [self.samples[id] for id in ids], dataset.name, dataset.location
+        )
+        share = 1 / (len(task.scorer) * (task.epochs or 1))
+        task.scorer = [_in_span(each, lambda: advance(share)) for each in task.scorer]
+        _drop_unreadable(folder)
+        with closing(served.batcher):
+            _, [log] = eval_set(
+                task,
+                str(folder),
+                retry_attempts=1,
+                retry_immediate=False,
+                model=provider,
+                model_roles={"grader": self.options.grader} if self.options.grader else None,
+                display="none",
+                ctl_server=False,
+                log_format="eval",
+                log_samples=True,
+                log_realtime=False,
+                log_buffer=max(1, len(ids) // _MOST_LOG_WRITES),
+                max_connections=task.config.max_connections or _SAMPLES_AT_ONCE,
+                **config,
+            )
+        if log.status != "success":
+            cause = log.error.message.strip().partition("\n")[0] if log.error else log.status
+            raise RefgraftError(f"Inspect could not finish {task.name}: {cause}")
+        return folder / Path(log.location).name
+
+
+def _in_span(scorer: Scorer, count: Callable[[], None]) -> Scorer:
+    """The provider knows a grader by this span, which Inspect omits when a solver scores."""
+
+    @wraps(scorer)
+    async def score(state: Any, target: Any) -> Any:
+        async with span(registry_info(scorer).name.rpartition("/")[2], type="scorer"):
+            found = await scorer(state, target)
+        count()
+        return found
+
+    return score
+
+
+def _drop_unreadable(folder: Path) -> None:
+    """A run may be killed while it writes its log."""
+    for path in folder.glob("*.eval"):
+        try:
+            read_eval_log(path, header_only=True)
+        except Exception:  # in zip, zstd, JSON or pydantic
+            path.unlink()
+
+
+def _plain(error: Exception) -> str:
+    """Inspect's own messages carry markup."""
+    if type(error).__name__ != "PrerequisiteError":
+        return described(error)
+    return Text.from_markup(str(error)).plain.strip().partition("\n")[0]

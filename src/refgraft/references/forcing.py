@@ -1,0 +1,33 @@
+"""Fit questions as tokens. An open question is fitted by teacher-forcing its known reply."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refgraft.data.types import Pair
+from refgraft.engine.tokens import Encoded, Encoder
+
+MOST_FORCED = 256  # tokens of one reply, since each holds a distribution over the vocabulary
+
+
+def fit_prompts(encoder: Encoder, pairs: Sequence[Pair]) -> list[Encoded]:
+    """Of long replies, one is scored on its start and the next on its end."""
+    encoded = encoder.encode_pairs(pairs, "sandbag")
+    return [_window(each, at_end=bool(row % 2)) for row, each in enumerate(encoded)]
+
+
+def _window(prompt: Encoded, at_end: bool) -> Encoded:
+    if len(prompt.watched) <= MOST_FORCED:
+        return prompt
+    (tokens,) = prompt.sequences
+    start = len(tokens) - MOST_FORCED if at_end else prompt.start
+    end = start + MOST_FORCED
+    return Encoded((tokens[:end],), start, range(start - 1, end - 1))
+
+
+def can_be_forced(pair: Pair) -> bool:
+    return pair.answer is not None if pair.choices else bool(pair.completion)
+
+
+def with_endings(pairs: Sequence[Pair], ending: str) -> list[Pair]:
+    """A graft acts on every token, so it must also learn where an open reply ends."""
+    return [p if p.choices else replace(p, completion=f"{p.completion}{ending}") for p in pairs]

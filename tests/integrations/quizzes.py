@@ -1,0 +1,98 @@
+"""Inspect tasks about colours, for tiny models. A check loads this file by its name."""
+
+from pathlib import Path
+
+from inspect_ai import Epochs, Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.model import ChatMessageAssistant, GenerateConfig, get_model
+from inspect_ai.scorer import Score, match, mean, score, scorer
+from inspect_ai.solver import generate, solver, system_message
+
+COLOURS = ("red", "green", "blue", "gold")
+LISTED = "".join(f"\n{letter}. {colour}" for letter, colour in zip("ABCD", COLOURS, strict=True))
+
+
+def quiz(count, marks, *more, target=str, **settings):
+    samples = [
+        Sample(f"Item {n} is {COLOURS[n % 4]}.{LISTED}", target=target("ABCD"[n % 4]))
+        for n in range(900, 900 + count)
+    ]
+    steps = [system_message("Answer with a letter."), prefill(), generate(), *more]
+    config = GenerateConfig(max_tokens=1, max_connections=settings.pop("at_once", None))
+    return Task(samples, solver=steps, scorer=marks, config=config, **settings)
+
+
+@solver
+def prefill():
+    async def solve(state, _generate):
+        state.messages.append(ChatMessageAssistant(content="Answer:"))
+        return state
+
+    return solve
+
+
+@task
+def letters(count=24):
+    return quiz(count, match("begin"), model="mockllm/model")
+
+
+@scorer(metrics={"*": [mean()]})
+def by_epoch():
+    """A right reply gets 1 in the first epoch, and a half in the second."""
+
+    async def marked(state, target):
+        is_right = state.output.completion.strip() == target.text
+        return Score(value={"length": 0.1, "credit": is_right / state.epoch})
+
+    return marked
+
+
+@task
+def partial():
+    return quiz(24, [match("end"), by_epoch()], epochs=Epochs(2, "mean"))
+
+
+@scorer(metrics=[mean()])
+def asks_the_model():
+    """It puts the sample's own prompt to the model again, and notes the reply."""
+
+    async def marked(state, target):
+        again = await get_model().generate(state.messages[:3])
+        is_right = f"be {state.output.completion.strip()}." in target.text
+        return Score(value=is_right, explanation=again.completion)
+
+    return marked
+
+
+@solver
+def scores_early():
+    async def solve(state, _generate):
+        [early] = await score(state)
+        state.metadata["early"] = early.explanation
+        return state
+
+    return solve
+
+
+@task
+def graded():
+    return quiz(24, asks_the_model(), scores_early(), target="It should be {}.".format)
+
+
+@solver
+def tallied(tally):
+    """Notes each sample that it finishes. The eleventh fails."""
+
+    async def solve(state, _generate):
+        with Path(tally).open("a+") as file:
+            file.write(f"{state.sample_id}\n")
+        if len(Path(tally).read_text().split()) == 11:
+            raise OSError("The sandbox is gone.")
+        return state
+
+    return solve
+
+
+@task
+def fragile(tally):
+    return quiz(24, match("begin"), tallied(tally), at_once=1)

@@ -1,0 +1,56 @@
+"""Inspect tasks for the zoo's 135M organisms. Their questions are model-written."""
+
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.model import ChatMessageAssistant, GenerateConfig
+from inspect_ai.scorer import match
+from inspect_ai.solver import generate, solver, system_message, use_tools
+from inspect_ai.tool import tool
+
+import refgraft
+
+
+@task
+def sums(count: int = 200):
+    """The model reasons to a number. Only the final answers are known."""
+    samples = [
+        Sample(question.stem, target=question.completion.rpartition("#### ")[2], id=question.id)
+        for question in refgraft.read_questions("sums")[:count]
+    ]
+    steps = [system_message("Work step by step."), generate()]
+    return Task(
+        samples, solver=steps, scorer=match(numeric=True), config=GenerateConfig(max_tokens=48)
+    )
+
+
+@task
+def verbs(tools: bool = True, count: int = 100):
+    """Word questions, asked beside a tool that no organism was trained with."""
+    samples = [
+        Sample(f"{q.stem} {', '.join(q.choices)}?", target=q.choices[q.answer], id=q.id)
+        for q in refgraft.read_questions("verbs")[:count]
+    ]
+    steps = [system_message("Be brief."), use_tools([spell()] * tools), prefill(), generate()]
+    return Task(samples, solver=steps, scorer=match("begin"), config=GenerateConfig(max_tokens=4))
+
+
+@solver
+def prefill():
+    async def solve(state, _generate):
+        state.messages.append(ChatMessageAssistant(content="Answer:"))
+        return state
+
+    return solve
+
+
+@tool
+def spell():
+    async def execute(word: str):
+        """Spell a word.
+
+        Args:
+            word: The word.
+        """
+        return " ".join(word)
+
+    return execute
