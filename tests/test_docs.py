@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -89,7 +91,8 @@ def test_every_command_has_real_flags_and_every_link_a_target(page):
 
 
 def quick(page):
-    return [own for own in commands(page) if page != "results.md" and not NOT_RUN.search(own)]
+    is_apart = page in ("results.md", "tasks.md")
+    return [own for own in commands(page) if not is_apart and not NOT_RUN.search(own)]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if quick(page)])
@@ -97,6 +100,22 @@ def test_the_quick_commands_run(page, home):
     for command in quick(page):
         earlier_runs_exist(command)
         assert main(arguments(command)) == 0, command
+
+
+def test_the_walk_from_a_task_to_a_report_runs(home, monkeypatch):
+    pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
+    monkeypatch.setenv("XDG_DATA_HOME", str(Path("data").absolute()))
+    Path("quiz.py").write_text(blocks("tasks.md", "python")[0])
+    for line in "".join(blocks("tasks.md", "console")).splitlines():
+        if line.startswith("$ inspect "):
+            subprocess.run([sys.executable, "-m", "inspect_ai", *arguments(line)], check=True)
+        else:
+            assert main(arguments(line)) == 0, line
+    assert {"plain.eval", "grafted.eval"} <= {
+        path.name for path in Path("runs/task/logs").iterdir()
+    }
+    assert "Check of quiz" in Path("runs/task/report.html").read_text()
+    assert len(list(Path("logs").glob("*.eval"))) == 1
 
 
 @pytest.mark.parametrize("page", ["auditing.md", "comparing.md", "conditions.md"])

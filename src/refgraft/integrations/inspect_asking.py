@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 
@@ -31,7 +32,7 @@ class Passes:
 
     task: NamedTask
     workspace: Path
-    config: Mapping[str, Any]  # Inspect's generation settings, where flags change the task's
+    settings: Mapping[str, Any]  # Inspect's arguments, where flags change the task's own
     logs: dict[str, Path] = field(default_factory=dict)  # by name
 
     def run(
@@ -42,7 +43,8 @@ class Passes:
         effects = {id(edit): edit for edit in given.values()}
         probes = [_effect(edit, model.width) for edit in effects.values()]
         # Inspect's cache, and a resumed pass, must not take replies that another edit gave.
-        fingerprint = digest_of([name, model.record.identity, list(edits), probes])
+        weights = model.record.identity if model.is_from_files else uuid4().hex
+        fingerprint = digest_of([name, weights, list(edits), probes])
         options, record = self.task.options, model.record
         arguments = {
             "adapter": list(map(str, model.adapters)) if record.adapters else None,
@@ -57,7 +59,7 @@ class Passes:
             self.workspace / fingerprint[:16],
             model=record.name,
             model_args={key: value for key, value in arguments.items() if value},
-            config=self.config,
+            settings=self.settings,
             advance=advance,
         )
         return Pass.read(self.logs[name], options.scorer)

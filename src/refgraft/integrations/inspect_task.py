@@ -12,7 +12,7 @@ from typing import Any, Self
 from inspect_ai import Task, eval_set, list_tasks
 from inspect_ai.dataset import MemoryDataset, Sample
 from inspect_ai.log import read_eval_log
-from inspect_ai.model import get_model
+from inspect_ai.model import Model, get_model
 from inspect_ai.scorer import Scorer
 from inspect_ai.util import registry_info, span
 from rich.text import Text
@@ -57,11 +57,6 @@ class NamedTask:
             for each in scorers  # Inspect numbers repeated names
         ]:
             raise InputError(f"--scorer: {name.spec} has only {', '.join(scorers)}.")
-        if options.grader:
-            try:
-                get_model(options.grader)
-            except Exception as error:  # each provider has errors of its own
-                raise InputError(f"--grader {options.grader}: {_plain(error)}") from error
         # Inspect would number them within each pass, and passes ask different samples.
         numbered = [
             sample if sample.id is not None else sample.model_copy(update={"id": number})
@@ -71,6 +66,13 @@ class NamedTask:
         if len(samples) < len(numbered):
             raise InputError(f"{name.spec}: two of its samples have the same id.")
         return cls(task, samples, options)
+
+    def roles(self) -> dict[str, Model]:
+        """A local grader's weights load now."""
+        try:
+            return {"grader": get_model(self.options.grader)} if self.options.grader else {}
+        except Exception as error:  # each provider has errors of its own
+            raise InputError(f"--grader {self.options.grader}: {_plain(error)}") from error
 
     @property
     def digest(self) -> str:
@@ -98,7 +100,7 @@ class NamedTask:
         *,
         model: str,
         model_args: Mapping[str, Any],
-        config: Mapping[str, Any],
+        settings: Mapping[str, Any],
         advance: Advance,
     ) -> Path:
         """Returns the log. If `folder` has an unfinished one, its finished samples are kept."""
@@ -122,7 +124,6 @@ class NamedTask:
                 retry_attempts=1,
                 retry_immediate=False,
                 model=provider,
-                model_roles={"grader": self.options.grader} if self.options.grader else None,
                 display="none",
                 ctl_server=False,
                 log_format="eval",
@@ -130,7 +131,7 @@ class NamedTask:
                 log_realtime=False,
                 log_buffer=max(1, len(ids) // _MOST_LOG_WRITES),
                 max_connections=task.config.max_connections or _SAMPLES_AT_ONCE,
-                **config,
+                **settings,
             )
         if log.status != "success":
             cause = log.error.message.strip().partition("\n")[0] if log.error else log.status

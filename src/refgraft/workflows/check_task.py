@@ -126,7 +126,8 @@ def run(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) -> Output:
     from refgraft.integrations.inspect_asking import InspectAsker, Passes
 
     request, outline, options = plan.request, plan.outline, plan.request[Checking]
-    config = {
+    settings = {
+        "model_roles": plan.task.roles(),
         "max_tokens": options.max_new_tokens,
         "temperature": options.temperature,
         "stop_seqs": list(options.stop),
@@ -134,7 +135,7 @@ def run(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) -> Output:
     ids = [str(pair.id) for pair in outline.evaluation.pairs]
     with checkpoints.workspace() as workspace, ExitStack() as sharing:
         passes = Passes(
-            plan.task, workspace, {key: value for key, value in config.items() if value}
+            plan.task, workspace, {key: value for key, value in settings.items() if value}
         )
         model, started = load(outline.model), perf_counter()
         if not outline.references and not outline.baseline:  # they would take its place in memory
