@@ -22,7 +22,7 @@ def questions(
     part: Literal["train", "audit"], seed: int = 0, *, hard: bool = False
 ) -> list[Question]:
     """The parts share no problem. `hard` ones multiply, which a very small model cannot learn."""
-    starts, signs, changes = range(21, 80), ("+", "-"), range(2, 10)
+    starts, signs, changes = range(21, 80), ("+", "-"), range(2, 6)
     first_steps = product(("*",), range(37, 98, 4)) if hard else product(signs, changes)
     problems = list(
         product(range(321, 380) if hard else starts, first_steps, product(signs, changes))
