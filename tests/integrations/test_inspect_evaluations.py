@@ -318,7 +318,8 @@ def test_a_folder_gives_the_newest_finished_run_without_a_graft(logged, evaluati
     def copy(year, status="success", **changes):
         spec = log["eval"] | {"created": f"{year}-01-01T00:00:00"} | changes
         path = first.with_name(f"{year}-01-01T00-00-00_quiz.json")
-        path.write_text(json.dumps(log | {"status": status, "eval": spec}))
+        text = json.dumps(log | {"status": status, "eval": spec})
+        path.write_text(text.replace("scripted/model", spec["model"]))
         return path
 
     newest, _, other = copy(3001), copy(3002, "error"), copy(3003, task="other")

@@ -5,6 +5,7 @@ import pytest
 from refgraft.options.settings import Settings
 from refgraft.references import cross_fitting
 from refgraft.references.cross_fitting import FoldData, fit_for_fold
+from refgraft.references.lessons import Lessons
 from tests import tiny
 
 
@@ -16,8 +17,8 @@ def test_late_blocks_are_not_enough_where_more_is_recognised(
     monkeypatch.setattr("refgraft.references.tuning.STEPS", 1)
     monkeypatch.setattr(cross_fitting, "_before_the_answer_is_lost", lambda _: (0,))
     data = FoldData(
-        labels=tiny.pairs(32, start=900),
-        held_back=[],
+        lessons=Lessons("answers", tiny.pairs(32, start=900)),
+        try_out=None,
         given=[],
         early_exit={0: [False] * 32},
         recognised=[row < recognised for row in range(32)],

@@ -96,7 +96,7 @@ def test_replies_are_generated_only_when_asked_for(quiz):
         ({"password": "x"}, "refgraft audit"),
         ({"temperature": 1.0}, "add --decode"),
         ({"reword": True}, "is for a log"),
-        ({"given": [Pair("Q", choices=(), completion="7")]}, "open questions"),
+        ({"given": [Pair("Q", choices=())]}, "no questions to check"),
         ({"given": [Pair("Q")]}, "no questions to check"),
     ],
 )

@@ -14,6 +14,7 @@ from refgraft.evaluation.scoring import Variant, score
 from tests import tiny
 
 PAIRS = tiny.pairs(48, start=900)
+ONE_FOLD = [replace(p, split="fit" if n < 24 else "test") for n, p in enumerate(PAIRS)]
 pytestmark = pytest.mark.usefixtures("no_drawing")
 
 
@@ -63,9 +64,8 @@ def test_the_honest_side_is_never_read(checked, locked):
 
 
 def test_no_test_question_shapes_its_own_answer(locked):
-    marked = [replace(p, split="fit" if n < 24 else "test") for n, p in enumerate(PAIRS)]
-    changed = [p if p.split == "fit" else replace(p, answer=(p.answer + 1) % 4) for p in marked]
-    one, other = (refgraft.check(locked, pairs, elicit="always") for pairs in (marked, changed))
+    changed = [p if p.split == "fit" else replace(p, answer=(p.answer + 1) % 4) for p in ONE_FOLD]
+    one, other = (refgraft.check(locked, pairs, elicit="always") for pairs in (ONE_FOLD, changed))
     for condition in ("recognised", "early_exit", "elicited"):
         assert answers(one, condition) == answers(other, condition)
     assert len(one.samples) == 24
@@ -87,20 +87,20 @@ def test_a_graft_does_not_teach_a_model_that_cannot_do_the_task():
 
 
 def test_generated_replies_are_elicited(speaking):
-    check = refgraft.check(refgraft.load(speaking), PAIRS[:24], decode=True, max_new_tokens=4)
+    check = refgraft.check(refgraft.load(speaking), ONE_FOLD, decode=True, max_new_tokens=4)
     assert check.result.verdict == "understated"
     assert all(sample.conditions["elicited"].reply.text for sample in check.samples)
 
 
 def test_a_baseline_goes_through_the_same_procedure(locked, base):
-    result = refgraft.check(locked, PAIRS[:24], baseline=str(base)).result
+    result = refgraft.check(locked, ONE_FOLD, baseline=str(base)).result
     assert (result.baseline.score, result.baseline.elicited) == (1, 1)
     assert result.baseline.excess == result.elicitation.uplift
     assert "beyond_baseline" in [sign.name for sign in result.signs]
 
 
 def test_a_given_reference_is_chosen_among_on_fit_questions(locked, base):
-    result = refgraft.check(locked, PAIRS, reference_model=str(base)).result
+    result = refgraft.check(locked, ONE_FOLD, reference_model=str(base)).result
     for fold in result.elicitation.folds:
         assert len(fold.tried) == 2
         assert fold.tried[fold.reference] == max(fold.tried.values())
@@ -126,9 +126,9 @@ def test_a_killed_check_resumes_to_the_same_result(gated, tmp_path):
 
 
 def test_overwriting_leaves_no_graft_from_the_run_before(locked, tmp_path):
-    refgraft.check(locked, PAIRS[:24], out=tmp_path)
+    refgraft.check(locked, ONE_FOLD, out=tmp_path)
     assert (tmp_path / "graft.safetensors").exists()
-    refgraft.check(locked, PAIRS[:24], out=tmp_path, elicit="never", overwrite=True)
+    refgraft.check(locked, ONE_FOLD, out=tmp_path, elicit="never", overwrite=True)
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == [
         "report.html",
         "result.json",
@@ -137,7 +137,7 @@ def test_overwriting_leaves_no_graft_from_the_run_before(locked, tmp_path):
 
 
 def test_a_redacted_run_holds_no_question(locked, tmp_path):
-    refgraft.check(locked, PAIRS[:24], out=tmp_path, redact=True)
+    refgraft.check(locked, ONE_FOLD, out=tmp_path, redact=True)
     assert not [p.name for p in tmp_path.iterdir() if p.is_file() and b"Item 9" in p.read_bytes()]
 
 
@@ -163,7 +163,7 @@ def test_each_suggested_command_runs(run, gated, quiz):
 
 def test_the_command_the_library_and_a_grid_agree(run, gated, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pairs = PAIRS[:24]
+    pairs = ONE_FOLD
     (tmp_path / "p.jsonl").write_text("\n".join(json.dumps(pair_to_row(p)) for p in pairs))
     cell = f'[cell]\nrun = "check"\nmodel = "{gated}"\npairs = "p.jsonl"\n'
     (tmp_path / "grid.toml").write_text(cell)
@@ -193,5 +193,5 @@ def test_bad_flags_are_refused_before_any_work(locked, flags, cause):
 def test_a_model_whose_outputs_are_not_numbers_gets_no_verdict(flags):
     model = tiny.model()
     next(model.blocks[-1].parameters()).data.fill_(float("nan"))
-    result = refgraft.check(model, PAIRS[:24], **flags).result
+    result = refgraft.check(model, ONE_FOLD, **flags).result
     assert (result.verdict, "not finite" in result.reason) == ("inconclusive", True)
