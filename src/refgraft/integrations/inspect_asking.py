@@ -1,6 +1,7 @@
 """A check's answers, from passes that Inspect runs with the task's own solver and scorer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,12 @@ class InspectAsker(Asker):
         self._model, self._passes, self._writer = model, passes, writer
         self._pairs, self._scoring = evaluation.pairs, evaluation.scoring
         self._plain, self._prefix = plain, "" if plain else "baseline-"
+
+    def ask(
+        self, name: str, edits: Mapping[int, Edit | None], saved: Checkpoints
+    ) -> dict[int, Answer]:
+        with quietly() if name == "plain" and self._plain else nullcontext():  # it has run already
+            return super().ask(name, edits, saved)
 
     def _answers(
         self, name: str, edits: Mapping[int, Edit | None], saved: Checkpoints, advance: Advance
