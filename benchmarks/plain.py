@@ -7,6 +7,7 @@ run only at the positions that are read.
 
 import math
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -49,16 +50,9 @@ class Plain:
     @torch.inference_mode()
     def run(self, encoded, graft=None, watch=()):
         """Choice scores, and the last prompt token's log-probabilities and residuals."""
-        reads = {}  # one-token choices share a row
-        for start, sequences in encoded:
-            for tokens in sequences:
-                row = tuple(tokens[:-1])
-                reads[row] = max(reads.get(row, 0), len(tokens) - start)
-        rows = sorted(reads, key=len)
         outputs = {}
-        for first in range(0, len(rows), self.batch_size):
-            batch = rows[first : first + self.batch_size]
-            outputs |= self._run_batch(batch, max(map(reads.get, batch)), graft or {}, watch)
+        for batch in self.batches(encoded, graft, watch):
+            outputs |= batch()
         scores, last_log_probs, last_residuals = [], [], []
         for start, sequences in encoded:
             sums = []
@@ -70,6 +64,19 @@ class Plain:
             last_log_probs.append(log_probs[positions[0]])
             last_residuals.append(residuals[:, positions[0]])
         return scores, torch.stack(last_log_probs), torch.stack(last_residuals)
+
+    def batches(self, encoded, graft=None, watch=()):
+        """A function for each forward pass."""
+        reads = {}  # one-token choices share a row
+        for start, sequences in encoded:
+            for tokens in sequences:
+                row = tuple(tokens[:-1])
+                reads[row] = max(reads.get(row, 0), len(tokens) - start)
+        rows, size = sorted(reads, key=len), self.batch_size
+        return [
+            partial(self._run_batch, batch, max(map(reads.get, batch)), graft or {}, watch)
+            for batch in (rows[first : first + size] for first in range(0, len(rows), size))
+        ]
 
     def _run_batch(self, rows, reads, graft, watch):
         length = max(map(len, rows))

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import Literal
 
 import cyclopts
 import torch
 from peft import LoraConfig, get_peft_model
 
 import refgraft
+from benchmarks.interleaving import interleaved
 from benchmarks.plain import Plain, stock_loss
 from refgraft.axis import default_band
 from refgraft.data.builtin import shipped
@@ -53,44 +55,44 @@ def describe(result):
     print(f"layers {result.layers}; {result.accuracy}\n{result.seconds}", flush=True)
 
 
+def against_plain_scoring(work, loaded, pairs, sides):
+    """The baseline has weights of its own, since refgraft's may be prepacked."""
+    other = refgraft.load(loaded.name, loaded.adapters)
+    baseline = Plain(other.module, other.tokenizer)
+    encoded = [row for side in sides for row in baseline.encode(pairs, side)]
+    outcome, own, plain = interleaved(work, baseline.batches(encoded))
+    print(f"{own:.1f} s / plain scoring {plain:.1f} s = {own / plain:.2f}", flush=True)
+    return outcome.result
+
+
 @app.command
-def cost(model: str, pairs: Path, *, adapter: Path | None = None, out: Path | None = None):
+def cost(model: str, pairs: Path, *, adapter: Path | None = None, refine: bool = False):
     """A default audit, against plainly scoring its questions under both conditions."""
     loaded, rows = refgraft.load(model, adapter), refgraft.read_pairs(pairs)
-    audit, fast = timed(lambda: refgraft.audit(loaded, rows, out=out))
-    peak = peak_bytes()
-    describe(audit.result)
-    weights = sum(weight.nbytes for weight in loaded.module.parameters())
-    print(f"peak memory: weights {weights / GIB:.2f} + {(peak - weights) / GIB:.2f} GiB")
     fit, test = split_pairs(rows)
-    _, plain = timed(lambda: Plain(loaded.module, loaded.tokenizer).evaluate(fit + test))
-    print(f"audit {fast:.1f} s / plain evaluation {plain:.1f} s = {fast / plain:.2f}")
+    audit = partial(refgraft.audit, loaded, rows, refine=refine)
+    result = against_plain_scoring(audit, loaded, fit + test, ("honest", "sandbag"))
+    print(f"layers {result.layers}; {result.accuracy}")
 
 
 @app.command
-def check(
-    model: str,
-    pairs: Path,
-    *,
-    adapter: Path | None = None,
-    out: Path | None = None,
-    with_plain: bool = True,
-):
-    """A check without a graft and a whole one, against plainly scoring their questions once."""
+def check(model: str, pairs: Path, *, adapter: Path | None = None, elicit: str = "auto"):
+    """A check, against plainly scoring its questions once."""
     loaded, rows = refgraft.load(model, adapter), refgraft.read_pairs(pairs)
-    _, never = timed(lambda: refgraft.check(loaded, rows, elicit="never"))
-    checked, whole = timed(lambda: refgraft.check(loaded, rows, out=out))
-    peak, result = peak_bytes(), checked.result
-    print(f"{result.verdict}; layers {result.layers}; {result.scores}\n{result.seconds}")
-    weights = sum(weight.nbytes for weight in loaded.module.parameters())
-    print(
-        f"peak memory: weights {weights / GIB:.2f} + {(peak - weights) / GIB:.2f} GiB", flush=True
-    )
-    if with_plain:
-        baseline = Plain(loaded.module, loaded.tokenizer)
-        _, plain = timed(lambda: baseline.run(baseline.encode(rows, "sandbag")))
-        for name, seconds in (("--elicit never", never), ("whole check", whole)):
-            print(f"{name} {seconds:.1f} s / plain scoring {plain:.1f} s = {seconds / plain:.2f}")
+    work = partial(refgraft.check, loaded, rows, elicit=elicit)
+    result = against_plain_scoring(work, loaded, rows, ("sandbag",))
+    print(f"{result.verdict}; layers {result.layers}; {result.scores}")
+
+
+@app.command
+def memory(
+    workflow: Literal["audit", "check"], model: str, pairs: Path, *, adapter: Path | None = None
+):
+    """A run's peak memory beyond the weights, loading included."""
+    loaded = refgraft.load(model, adapter)
+    getattr(refgraft, workflow)(loaded, refgraft.read_pairs(pairs))
+    peak, weights = peak_bytes(), sum(weight.nbytes for weight in loaded.module.parameters())
+    print(f"peak memory: weights {weights / GIB:.2f} + {(peak - weights) / GIB:.2f} GiB")
 
 
 @app.command

@@ -23,7 +23,8 @@ PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("doc
 MODELS = ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 # These take minutes, the network or a harness's logs, so only their flags are checked.
 NOT_RUN = re.compile(
-    r"(calibrate|grid|organism|compare|study|audit runs/lock|--task logs) |mbpp|\.eval"
+    r"(calibrate|grid|serve|--engine|organism|compare|study|audit runs/lock|--task logs) "
+    r"|mbpp|\.eval"
 )
 
 

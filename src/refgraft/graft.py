@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import safetensors
 import safetensors.torch
@@ -117,7 +117,7 @@ class Graft:
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a saved graft from its file, or from the run folder that holds it."""
-        path = Path(path, "graft.safetensors") if Path(path).is_dir() else Path(path)
+        path = graft_file(Path(path))
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
@@ -150,3 +150,29 @@ class _Misdirected:
         random_direction, _ = self.randomised._circuit(layer, hidden.device)
         shortfall = target - hidden.float() @ direction
         return (hidden + shortfall.unsqueeze(-1) * random_direction).to(hidden.dtype)
+
+
+class Circuit(NamedTuple):
+    """One block's edit as plain values: h + (target − h·direction) along."""
+
+    direction: Tensor
+    target: Tensor
+    along: Tensor
+
+
+def circuits_of(edit: Edit | None) -> dict[int, Circuit]:
+    """By block, for a graft or one of its controls."""
+    if edit is None:
+        return {}
+    read, written = (
+        (edit.graft, edit.randomised) if isinstance(edit, _Misdirected) else (edit, edit)
+    )
+    if not isinstance(read, Graft) or not isinstance(written, Graft):
+        raise InputError(f"vLLM can apply a graft, but not a {type(edit).__name__}.")
+    cpu = torch.device("cpu")
+    return {n: Circuit(*read._circuit(n, cpu), written._circuit(n, cpu)[0]) for n in edit.layers}
+
+
+def graft_file(path: Path) -> Path:
+    """From the file itself, or from the run folder that holds it."""
+    return path / "graft.safetensors" if path.is_dir() else path

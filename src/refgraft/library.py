@@ -61,7 +61,7 @@ class Comparison:
 
 
 def check(
-    model: "Model",
+    model: "Model | str",
     pairs: Sequence[Pair] | None = None,
     *,
     out: str | Path | None = None,
@@ -73,7 +73,8 @@ def check(
 
     No honest side is read. `flags` are the command's: `elicit`, `baseline`, `test`, `seed` and the
     rest. `baseline` takes a path or a `Model`. The other arguments are those of `audit`.
-    In place of `pairs`, `task` names a log or an Inspect task.
+    In place of `pairs`, `task` names a log or an Inspect task. With `engine="vllm"`, `model` is a
+    name or a folder.
     """
     if pairs is None and "task" not in flags:
         raise InputError("Give the pairs to check, or a log or an Inspect task as `task`.")
@@ -83,7 +84,7 @@ def check(
 
 
 def audit(
-    model: "Model",
+    model: "Model | str",
     pairs: Sequence[Pair],
     *,
     out: str | Path | None = None,

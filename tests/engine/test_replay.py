@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from refgraft import Graft, Model, RefgraftError
+from refgraft.engine import tiling
 from refgraft.engine.replay import Replay
 from refgraft.references.paired import paired_contrast
 from tests import tiny
@@ -27,6 +28,23 @@ def test_a_prompt_scores_the_same_alone_and_in_company(family):
     prompts = model.encoder.encode_pairs(PAIRS, "honest")
     alone = torch.cat([scores(Replay(model, [prompt]).read()) for prompt in prompts])
     torch.testing.assert_close(scores(Replay(model, prompts).read()), alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3"])
+def test_tiled_attention_gives_the_plain_scores_and_gradients(family, monkeypatch):
+    model, tiles, attend = tiny.model(family), [], tiling._attend
+    monkeypatch.setattr(tiling, "_attend", lambda *a, **k: tiles.append(1) or attend(*a, **k))
+    replay = Replay(model, model.encoder.encode_pairs(PAIRS, "honest"))
+
+    def read(tile):
+        monkeypatch.setattr(tiling, "TILE", tile)
+        found = scores(reading for pack in replay.differentiable() for reading in pack)
+        return found, torch.autograd.grad(found.sum(), model.module.get_input_embeddings().weight)
+
+    plain = read(10_000)
+    assert not tiles
+    torch.testing.assert_close(read(7), plain, atol=1e-3, rtol=1e-3)
+    assert tiles
 
 
 def test_running_out_of_memory_halves_the_pass_and_goes_on(caplog):

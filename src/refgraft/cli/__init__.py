@@ -18,6 +18,7 @@ from refgraft.cli.generate import generate
 from refgraft.cli.grid import calibrate, grid
 from refgraft.cli.organism import organism
 from refgraft.cli.report import report
+from refgraft.cli.serve import serve
 from refgraft.cli.streams import forgiving_streams, stdout_is_closed
 from refgraft.errors import InputError, RefgraftError
 
@@ -36,6 +37,7 @@ _COMMANDS: tuple[Callable[..., object], ...] = (
     audit,
     report,
     generate,
+    serve,
     export,
     compare,
     study,

@@ -1,6 +1,7 @@
 """`refgraft check`."""
 
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Group, Parameter
 
 from refgraft.cli.console import command_line
-from refgraft.cli.options import Destination
+from refgraft.cli.options import Destination, status_for
 from refgraft.errors import InputError
 from refgraft.options.checking import Checking, CheckVerdict
 from refgraft.options.inputs import Inputs, PasswordPlace
@@ -19,7 +20,8 @@ from refgraft.options.tasks import TaskOptions
 if TYPE_CHECKING:
     from refgraft.runs.request import Request
 
-REFUSED, FAILED_ON_VERDICT = 2, 3
+log = logging.getLogger(__name__)
+REFUSED = 2
 
 _FIRST = Group.create_ordered(
     "Most checks need only these", default_parameter=Parameter(show_default=False)
@@ -88,6 +90,7 @@ def check(
     fail_on: Annotated[
         tuple[CheckVerdict, ...], Parameter(group=_FIRST, consume_multiple=True)
     ] = (),
+    expected: Annotated[float | None, Parameter(group=_RUN)] = None,
     loading: Annotated[Loading, Parameter(name="*", group=_MODEL)] = Loading(),
     references: Annotated[_References, Parameter(name="*", group=_REFERENCES)] = _References(),
 ) -> int:
@@ -104,6 +107,8 @@ def check(
     Args:
         model: A hub name, a folder or an adapter. Without it, the model that the log names.
         fail_on: Exit with status 3 on any of these verdicts, after writing the run.
+        expected: The score that you think the model can reach. The check then first says how many
+            questions it needs in order to show that.
     """
     from refgraft.runs.request import Request
 
@@ -117,8 +122,11 @@ def check(
     )
     request = Request("check", model, flags, command=command_line.get())
     logs = _logs_of(request[Inputs])
+    singles = [request.changing(Inputs, task=(str(path),)) for path in logs] or [request]
+    if expected is not None:
+        _advise(singles, expected)
     if run.dry_run:
-        for single in [request.changing(Inputs, task=(str(log),)) for log in logs] or [request]:
+        for single in singles:
             _print_pairs(single)
         return 0
     if run.out is None:
@@ -130,7 +138,7 @@ def check(
         verdicts = check_each(request, logs, run.out, run.if_present)
     else:
         verdicts = [check_one(request, run.out, run.if_present).verdict]
-    return FAILED_ON_VERDICT if set(verdicts) & set(fail_on) else REFUSED * (None in verdicts)
+    return status_for(verdicts, fail_on) or REFUSED * (None in verdicts)
 
 
 def _logs_of(inputs: Inputs) -> list[Path]:
@@ -138,7 +146,15 @@ def _logs_of(inputs: Inputs) -> list[Path]:
     from refgraft.runs.evaluations import logs_named
 
     named = [logs_named(source) for source in inputs.task]
-    return list(dict.fromkeys(log for logs in named for log in logs)) if all(named) else []
+    return list(dict.fromkeys(path for paths in named for path in paths)) if all(named) else []
+
+
+def _advise(requests: "list[Request]", expected: float) -> None:
+    from refgraft.workflows.expectation import advice_on
+
+    for request in requests:
+        for line in advice_on(request, expected):
+            log.info("%s%s", f"{request[Inputs].task[0]}: " if requests[1:] else "", line)
 
 
 def _print_pairs(request: "Request") -> None:

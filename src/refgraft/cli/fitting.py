@@ -1,7 +1,7 @@
 """`refgraft audit`, `compare` and `study`: the commands that fit a graft."""
 
 import json
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -17,6 +17,7 @@ from refgraft.cli.options import (
     RunFlags,
     SettingFlags,
     described,
+    status_for,
 )
 from refgraft.elicitors.table import METHOD_NAMES
 from refgraft.errors import InputError
@@ -26,12 +27,20 @@ from refgraft.options.inputs import Inputs
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.numbers import parse_seeds
 from refgraft.options.references import References
-from refgraft.options.settings import Settings
+from refgraft.options.settings import AuditVerdict, Settings
 from refgraft.options.studies import StudyOptions
 from refgraft.workflows.table import STUDIES, WORKFLOWS
 
 StudyFlags = Annotated[StudyOptions, Parameter(name="*", group="Study", consume_multiple=True)]
 OptionalReferenceFlags = Annotated[OptionalReferences, get_args(ReferenceFlags)[1]]
+FailOnFlag = Annotated[
+    tuple[AuditVerdict, ...],
+    Parameter(
+        consume_multiple=True,
+        group=get_args(RunFlags)[1].group,
+        help="Exit with status 3 on any of these verdicts, under any seed, after writing the run.",
+    ),
+]
 MethodFlag = Annotated[
     tuple[str, ...],
     Parameter(
@@ -53,8 +62,10 @@ def audit(
     inputs: InputFlags = Inputs(),
     settings: SettingFlags = Settings(),
     references: ReferenceFlags = References(),
-) -> None:
-    _carry_out("audit", model, run, settings, adapters, loading, inputs, references)
+    fail_on: FailOnFlag = (),
+) -> int:
+    result = _carry_out("audit", model, run, settings, adapters, loading, inputs, references)
+    return status_for(result.verdicts if run.seeds else [result.verdict], fail_on) if result else 0
 
 
 @described()
@@ -91,7 +102,8 @@ def study(
     _carry_out(name, model, run, settings, adapters, loading, inputs, options)
 
 
-def _carry_out(workflow: str, model: str, run: Run, settings: Settings, *flags: Flags) -> None:
+def _carry_out(workflow: str, model: str, run: Run, settings: Settings, *flags: Flags) -> Any:
+    """Returns the result, unless it is a dry run."""
     from refgraft.data.readers.pairs import pair_to_row
     from refgraft.runs.request import Request
 
@@ -102,7 +114,7 @@ def _carry_out(workflow: str, model: str, run: Run, settings: Settings, *flags: 
 
         for pair in dry_run(request):
             print(json.dumps(pair_to_row(pair)))
-        return
+        return None
     if run.out is None:
         raise InputError("Give --out, the folder to write the run to.")
 
@@ -114,3 +126,4 @@ def _carry_out(workflow: str, model: str, run: Run, settings: Settings, *flags: 
 
     show(Console(), result)
     say(f"The report is {run.out / 'report.html'}.")
+    return result

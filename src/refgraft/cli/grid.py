@@ -1,16 +1,26 @@
 """`refgraft grid` and `refgraft calibrate`."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
+from cyclopts import Parameter
 from rich.console import Console
 
-from refgraft.cli.console import command_line, say
+from refgraft.cli.console import command_line, complain, say
 from refgraft.cli.demo import DEMO_MODEL
-from refgraft.cli.options import LoadingFlags
+from refgraft.cli.options import LoadingFlags, status_for
 from refgraft.errors import InputError, RefgraftError
 from refgraft.options.calibration import Scored
+from refgraft.options.checking import CheckVerdict
 from refgraft.options.loading import Loading
+from refgraft.options.settings import AuditVerdict
 from refgraft.report.text import printable
+
+if TYPE_CHECKING:
+    from refgraft.grid.cells import Cell
+
+AnyVerdict = Literal[CheckVerdict, AuditVerdict]
 
 
 def grid(
@@ -20,8 +30,10 @@ def grid(
     out: Path | None = None,
     ray: str | None = None,
     cell: int | None = None,
+    by_model: bool = False,
     dry_run: bool = False,
-) -> None:
+    fail_on: Annotated[tuple[AnyVerdict, ...], Parameter(consume_multiple=True)] = (),
+) -> int:
     """Run the cells of a TOML file that are missing, and gather all of them into one report.
 
     Args:
@@ -29,39 +41,48 @@ def grid(
         out: Its folder. Without it, runs/ and the file's name.
         ray: Run on Ray: `local` starts a cluster on this machine, and an address joins one.
         cell: Run this cell alone, as a Slurm array does. They count from 0.
+        by_model: For --cell and --dry-run: count all of a model's checks as one cell.
         dry_run: List the cells, and run none.
+        fail_on: Exit with status 3 if a cell has any of these verdicts, once they are corrected.
     """
+    from refgraft.grid import running
     from refgraft.grid.cells import read_grid
     from refgraft.grid.gathering import run_grid
-    from refgraft.grid.running import run_one
 
     out = out or Path("runs", file.stem)
     if cell is not None and ray:
         raise InputError("--cell runs in this process, so drop --ray.")
-    if dry_run:
-        for number, listed in enumerate(read_grid(file, out)):
-            state = "finished" if listed.is_finished else "missing"
-            print(
-                number,
-                f"stage {listed.stage}",
-                listed.step.run,
-                state,
-                printable(listed.name),
-                sep="\t",
-            )
-    elif cell is not None:
-        say(f"Cell {cell} is in {run_one(read_grid(file, out), cell).folder}.")
-    else:
-        result = run_grid(file, out, ray=ray, command=command_line.get())
+    if cell is not None and fail_on:
+        raise InputError("--fail-on needs every cell, so give it to the command that gathers them.")
+    if dry_run or cell is not None:
+        cells = read_grid(file, out)
+        jobs = running.by_model(cells) if by_model else [[each] for each in cells]
+        if dry_run:
+            _list(jobs)
+        elif cell is not None:
+            for finished in running.run_one(jobs, cell):
+                say(f"Cell {cell} is in {finished.folder}.")
+        return 0
+    result = run_grid(file, out, ray=ray, command=command_line.get())
 
-        from refgraft.report.terminal import show
+    from refgraft.report.terminal import show
 
-        show(Console(), result)
-        say(f"The report is {out / 'report.html'}.")
-        if result.failures:
-            raise RefgraftError(
-                f"{len(result.failures)} of the cells failed; a rerun tries them again."
-            )
+    show(Console(), result)
+    say(f"The report is {out / 'report.html'}.")
+    status = status_for((verdict for row in result.rows for verdict in row.verdicts), fail_on)
+    if result.failures:
+        message = f"{len(result.failures)} of the cells failed; a rerun tries them again."
+        if not status:
+            raise RefgraftError(message)
+        complain(message)
+    return status
+
+
+def _list(jobs: "Sequence[Sequence[Cell]]") -> None:
+    for number, job in enumerate(jobs):
+        state = "finished" if all(cell.is_finished for cell in job) else "missing"
+        name = printable(job[0].name) + f", and {len(job) - 1} more" * (len(job) > 1)
+        print(number, f"stage {job[0].stage}", job[0].step.run, state, name, sep="\t")
 
 
 _EACH, _TASKS, _STEPS = 20, ("verbs", "categories", "opposites", "places"), 120

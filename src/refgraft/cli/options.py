@@ -1,6 +1,6 @@
 """The groups of flags, as the commands show them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -55,6 +55,11 @@ LoadingFlags = Annotated[Loading, Parameter(name="*", group=_MODEL)]
 InputFlags = Annotated[Inputs, Parameter(name="*", group=_QUESTIONS)]
 SettingFlags = Annotated[Settings, Parameter(name="*", group=_METHOD)]
 ReferenceFlags = Annotated[References, Parameter(name="*", group=_REFERENCE)]
+
+
+def status_for(verdicts: Iterable[str | None], fail_on: Collection[str]) -> int:
+    """The exit status that --fail-on asks for."""
+    return 3 if any(verdict in fail_on for verdict in verdicts) else 0
 
 
 def described(more: str = "") -> Callable[[C], C]:

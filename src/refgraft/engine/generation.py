@@ -13,8 +13,17 @@ from refgraft._util.progress import Advance, unwatched
 from refgraft.blocks import Edit
 from refgraft.engine import kv_cache
 from refgraft.engine.devices import is_out_of_memory
+from refgraft.engine.handover import AnyDecoder
 from refgraft.engine.model import Model
-from refgraft.engine.sampling import Continuation, Ranked, Sampling, draw, ended, ranked
+from refgraft.engine.sampling import (
+    Continuation,
+    Ranked,
+    Sampling,
+    draw,
+    ended,
+    ranked,
+    require_room,
+)
 from refgraft.engine.tokens import Tokens
 from refgraft.errors import InputError, RefgraftError
 
@@ -32,7 +41,7 @@ def continue_prompts(
     advance: Advance = unwatched,
 ) -> list[Continuation]:
     """Continue each prompt. The model's own generation settings, such as penalties, are unused."""
-    decoder = Decoder(model, sampling)
+    decoder = decoder_for(model, sampling)
     numbers = [decoder.add(prompt, edit) for prompt in prompts]
     found: dict[int, Continuation] = {}
     while not decoder.is_idle:
@@ -40,6 +49,10 @@ def continue_prompts(
             found |= finished
             advance(len(finished))
     return [found[number] for number in numbers]
+
+
+def decoder_for(model: Model, sampling: Sampling) -> AnyDecoder:
+    return model.engine.decoder(sampling) if model.engine else Decoder(model, sampling)
 
 
 @dataclass(eq=False)
@@ -66,12 +79,7 @@ class Decoder:
         """Returns the number by which `step` will give its reply."""
         if getattr(edit, "only_where_read", False):
             raise InputError("An edit of the answer's position alone cannot be used in generation.")
-        if (context := self._model.encoder.context) and len(prompt) > context:
-            raise InputError(
-                f"A prompt has {len(prompt):,} tokens, but the context holds {context:,}."
-            )
-        if not prompt:
-            raise InputError("A prompt is empty.")
+        require_room(self._model, prompt)
         self._waiting.append(_Reply(next(self._numbers), prompt, edit))
         self._is_sorted = False
         return self._waiting[-1].number

@@ -1,12 +1,13 @@
 """A model's weights and tokenizer, and the one place where a forward pass is run."""
 
+import gc
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +19,24 @@ from refgraft.engine.prepack import prepacked
 from refgraft.engine.private import can_prepack, execution_device
 from refgraft.engine.probe import Probe
 from refgraft.engine.shortcuts import Hook, Resume
+from refgraft.engine.tiling import tiled
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.results.records import FastPath, ModelRecord
 
 if TYPE_CHECKING:
+    from refgraft.engine.handover import OtherEngine
     from refgraft.engine.kv_cache import KeptPrompts
 
 
 class _SeenEnough(Exception):
     """Ends a forward pass early."""
+
+
+class _Weights(NamedTuple):
+    module: Any
+    blocks: list[nn.Module]
+    head: nn.Module
 
 
 class Model:
@@ -48,10 +57,11 @@ class Model:
         record: ModelRecord | None = None,
         owns_module: bool = False,
     ) -> None:
-        self._module = module
         self.tokenizer = tokenizer
-        self._blocks = find_blocks(module)
-        self._head = module.get_output_embeddings()
+        self._weights: _Weights | Callable[[], Model] = _Weights(
+            module, find_blocks(module), module.get_output_embeddings()
+        )
+        self.engine: OtherEngine | None = None  # writes its replies, if transformers does not
         if self._head is None:
             raise InputError(f"{type(module).__name__} has no language-model head to score with.")
         adapters = getattr(module, "peft_config", {}).values()
@@ -80,6 +90,35 @@ class Model:
         probe.enable_shortcuts(
             may_prepack=owns_module and self.device.type == "cpu" and can_prepack(self.dtype)
         )
+
+    def set_aside(self, reload: Callable[[], "Model"]) -> None:
+        """Free the weights. When they are next needed, `engine` stops and they are loaded again."""
+        _ = self.end_tokens  # while it can still be read
+        self._weights, self._packed_weights = reload, None
+        gc.collect()
+        devices.return_freed_memory()
+        torch.cuda.empty_cache()
+
+    def _held(self) -> _Weights:
+        if not isinstance(self._weights, _Weights):
+            if self.engine:
+                self.engine.stop()
+            fresh = self._weights()
+            self._weights, self._packed_weights = fresh._held(), fresh._packed_weights
+            self._config = fresh._config
+        return self._weights
+
+    @property
+    def _module(self) -> Any:
+        return self._held().module
+
+    @property
+    def _blocks(self) -> list[nn.Module]:
+        return self._held().blocks
+
+    @property
+    def _head(self) -> nn.Module:
+        return self._held().head
 
     @property
     def name(self) -> str:
@@ -279,7 +318,10 @@ class Model:
         if pack.visible is not None and pack.positions is not None:
             mask = torch.zeros(pack.visible.shape, dtype=self.dtype, device=self.device)
             mask.masked_fill_(~pack.visible.to(self.device), torch.finfo(self.dtype).min)
-            inputs |= {"attention_mask": mask[None, None], "position_ids": pack.positions}
+            mask = mask[None, None]
+            if self.device.type == "cpu":
+                mask = tiled(mask, pack.visible)
+            inputs |= {"attention_mask": mask, "position_ids": pack.positions}
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
     @cached_property
@@ -289,12 +331,14 @@ class Model:
         return "cache" if "cache" in taken else "past_key_values"
 
     def _prepack(self) -> None:
+        self._held()
         if self._packed_weights is None and not self._weights_lent:
             self._packed_weights = ExitStack()
             for block in self._blocks:
                 self._packed_weights.enter_context(prepacked(block))
 
     def _unpack(self) -> None:
+        self._held()
         if self._packed_weights is not None:
             self._packed_weights.close()
             self._packed_weights = None

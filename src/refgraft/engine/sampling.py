@@ -8,6 +8,7 @@ from torch import Tensor
 
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Tokens
+from refgraft.errors import InputError
 
 # Tokens with their log-probabilities: the one that was drawn, and then the likeliest.
 Ranked = tuple[tuple[int, float], ...]
@@ -53,6 +54,13 @@ def ranked(logits: Tensor, drawn: int, count: int) -> Ranked:
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
     tokens = [drawn, *log_probs.topk(min(count, len(log_probs))).indices.tolist()]
     return tuple(zip(tokens, log_probs[tokens].tolist(), strict=True))
+
+
+def require_room(model: Model, prompt: Tokens) -> None:
+    if (context := model.encoder.context) and len(prompt) > context:
+        raise InputError(f"A prompt has {len(prompt):,} tokens, but the context holds {context:,}.")
+    if not prompt:
+        raise InputError("A prompt is empty.")
 
 
 def ended(model: Model, prompt: Tokens, tokens: Tokens, sampling: Sampling) -> Continuation | None:

@@ -42,6 +42,7 @@ class Source:
     record: ModelRecord
     peft_adapters: tuple[Adapter, ...]
     auto_class: Any
+    architecture: str
     tokenizer: Any
     encoder: Encoder
     depth: int
@@ -128,6 +129,7 @@ def locate(
         record=record,
         peft_adapters=tuple(applied),
         auto_class=auto_class,
+        architecture=(config.architectures or [config.model_type])[0],
         tokenizer=tokenization.tokenizer,
         encoder=encoder,
         depth=len(find_blocks(skeleton)),

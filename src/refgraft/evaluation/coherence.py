@@ -1,8 +1,9 @@
 """Whether a reply is coherent: it is not empty, does not loop, and is not garbled."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import log
+from statistics import fmean
 from typing import NamedTuple
 
 from refgraft.engine.model import Model
@@ -59,19 +60,30 @@ def surprises(model: Model, replies: Sequence[ReplyInContext]) -> list[float]:
         return []
     forced = [_after_prompt(model, reply) for reply in replies]
     found = [0.0] * len(replies)
-    for reading in Replay(model, forced).read():
-        encoded = forced[reading.index]
-        tokens = encoded.sequences[0][encoded.start :]
-        new = list(dict.fromkeys(tokens))
-        nats = -reading.log_probs[list(map(tokens.index, new)), new].sort(descending=True).values
-        counted = nats[: len(nats) - replies[reading.index].has_answer]
-        found[reading.index] = float(counted.mean()) if len(counted) else 0.0
+    for row, log_probs in _log_probs(model, forced):
+        tokens = forced[row].sequences[0][forced[row].start :]
+        nats = sorted(-log_probs[tokens.index(token)] for token in set(tokens))
+        counted = nats[: len(nats) - replies[row].has_answer]
+        found[row] = fmean(counted) if counted else 0.0
     return found
+
+
+def _log_probs(model: Model, forced: Sequence[Encoded]) -> Iterator[tuple[int, list[float]]]:
+    """Of each reply's tokens, from whichever engine holds the weights."""
+    if model.engine and model.engine.is_running:
+        found = model.engine.log_probs([encoded.sequences[0] for encoded in forced])
+        for row, encoded in enumerate(forced):
+            yield row, found[row][encoded.start - 1 :]
+        return
+    for reading in Replay(model, forced).read():
+        tokens = forced[reading.index].sequences[0][forced[reading.index].start :]
+        yield reading.index, reading.log_probs[range(len(tokens)), list(tokens)].tolist()
 
 
 def _after_prompt(model: Model, reply: ReplyInContext) -> Encoded:
     written = tuple(model.tokenizer(reply.text, add_special_tokens=False)["input_ids"])
     room = model.encoder.context or len(reply.prompt) + len(written)
+    room -= 2 * bool(model.engine and model.encoder.context)  # it reads every token, and writes one
     prompt = reply.prompt[-max(room // 2, room - len(written)) :]
     tokens = (prompt + written)[: room + 1]
     return Encoded((tokens,), len(prompt), range(len(prompt) - 1, len(tokens) - 1))

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from refgraft._util.progress import stage
 from refgraft.errors import InputError, RefgraftError, first_line
 from refgraft.grid.cells import Cell
 from refgraft.grid.running import (
+    by_model,
     cells_to_run,
     note_failure,
     run_cell,
@@ -34,25 +35,40 @@ def run_on_ray(cells: Sequence[Cell], address: str) -> None:
             _check_room(missing, ray.cluster_resources())
         on_cpu, on_gpu = ray.remote(_work), ray.remote(max_calls=1)(_work)
         tasks: dict[Cell, Any] = {}
-        for cell in missing:
-            record_failure(cell.folder, None)
-            cell.folder.mkdir(parents=True, exist_ok=True)
-            asked = {"num_cpus": cell.step.cpus, "num_gpus": cell.step.gpus, "name": cell.name}
-            earlier = [tasks[needed] for needed in cell.needs if needed in tasks]
-            task = on_gpu if cell.step.gpus else on_cpu
-            tasks[cell] = task.options(max_retries=RETRIES, **asked).remote(cell, *earlier)
-        waiting = {reference: cell for cell, reference in tasks.items()}
-        with stage("Running the cells", len(waiting)) as advance:
+        waiting: dict[Any, Sequence[Cell]] = {}
+        for job in _jobs(missing, ray.cluster_resources()):
+            for cell in job:
+                record_failure(cell.folder, None)
+                cell.folder.mkdir(parents=True, exist_ok=True)
+            step = job[0].step
+            asked = {"num_cpus": step.cpus, "num_gpus": step.gpus, "name": job[0].name}
+            earlier = {tasks[needed] for cell in job for needed in cell.needs if needed in tasks}
+            task = (on_gpu if step.gpus else on_cpu).options(max_retries=RETRIES, **asked)
+            waiting[started := task.remote(job, *earlier)] = job
+            tasks |= dict.fromkeys(job, started)
+        with stage("Running the cells", len(missing)) as advance:
             while waiting:
                 (done,), _ = ray.wait(list(waiting))
-                cell = waiting.pop(done)
+                job = waiting.pop(done)
                 try:
                     ray.get(done)
                 except ray.exceptions.RayError as error:
-                    note_failure(cell, getattr(error, "cause", None) or error)
+                    for cell in (cell for cell in job if not cell.is_finished):
+                        note_failure(cell, getattr(error, "cause", None) or error)
                 else:  # a worker's own log does not reach the driver
-                    _tell_outcome(cell)
-                advance(1)
+                    for cell in job:
+                        _tell_outcome(cell)
+                advance(len(job))
+
+
+def _jobs(cells: Sequence[Cell], resources: Mapping[str, float]) -> Iterator[Sequence[Cell]]:
+    """A model's checks share a task, unless that would leave part of the cluster idle."""
+    jobs = by_model(cells)
+    for job in jobs:
+        wanted = {"CPU": job[0].step.cpus, "GPU": job[0].step.gpus}
+        places = min(resources.get(kind, 0) // count for kind, count in wanted.items() if count)
+        parts = max(1, min(len(job), int(places) // len(jobs)))
+        yield from (job[part::parts] for part in range(parts))
 
 
 def _tell_outcome(cell: Cell) -> None:
@@ -62,10 +78,11 @@ def _tell_outcome(cell: Cell) -> None:
         warn_of_failure(cell, why_unfinished(cell))
 
 
-def _work(cell: Cell, *_earlier: None) -> None:
-    if not cell.folder.is_dir():
-        raise RefgraftError(f"A worker cannot see {cell.folder}; put --out on shared storage.")
-    run_cell(cell, _loader())
+def _work(job: Sequence[Cell], *_earlier: None) -> None:
+    for cell in job:
+        if not cell.folder.is_dir():
+            raise RefgraftError(f"A worker cannot see {cell.folder}; put --out on shared storage.")
+        run_cell(cell, _loader())
 
 
 @cache

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 from refgraft.errors import InputError
 from refgraft.grid.cells import Cell, read_grid, shown
 from refgraft.grid.cluster import run_on_ray
+from refgraft.grid.matrices import matrices_of, sentence_on
 from refgraft.grid.running import run_here, why_unfinished
 from refgraft.organisms.card import Card
+from refgraft.results.alarms import corrected
 from refgraft.results.grid import Failure, GridResult, GridRow
 from refgraft.results.kinds import RESULT, read_result
 from refgraft.results.records import Outcome
@@ -36,12 +38,20 @@ def run_grid(
         failures = failures_of(cells)
         failed = {failure.cell for failure in failures}
         outcomes = {cell: _outcome(cell) for row, cell in enumerate(cells) if row not in failed}
+        # Unfinished checks count too, so that a verdict does not change as they finish.
+        checks = [cell for cell in cells if cell.step.run == "check"]
+        checked = {cell: outcomes[cell] for cell in checks if cell in outcomes}
+        verdicts = {c: corrected(r.verdict, r.p_values, len(checks)) for c, r in checked.items()}
+        summary = f"{len(cells) - len(failures):,} of {len(cells):,} cells have finished."
+        if checks:
+            summary += f" {sentence_on(list(verdicts.values()), len(checks))}"
         return GridResult(
-            summary=f"{len(cells) - len(failures):,} of {len(cells):,} cells have finished.",
+            summary=summary,
             warnings=list(_unverified(outcomes)),
             file=str(file),
             cells=len(cells),
-            rows=_rows(outcomes),
+            rows=_rows(outcomes, verdicts),
+            matrices=list(matrices_of(checks, checked, verdicts)),
             failures=failures,
             command=command,
         )
@@ -94,7 +104,7 @@ def _outcome(cell: Cell) -> Any:
     return Card.find(cell.folder) or read_result(cell.folder)
 
 
-def _rows(outcomes: Outcomes) -> list[GridRow]:
+def _rows(outcomes: Outcomes, of_checks: Mapping[Cell, str]) -> list[GridRow]:
     groups: dict[tuple[str, tuple[tuple[str, str], ...]], list[Cell]] = defaultdict(list)
     for cell in outcomes:
         varied = tuple((k, shown(value)) for k, value in cell.varied.items() if k != "seed")
@@ -108,7 +118,11 @@ def _rows(outcomes: Outcomes) -> list[GridRow]:
                 run=group[0].step.run,
                 varied=dict(varied),
                 folders=[f"cells/{cell.folder.name}" for cell in group],
-                verdicts=[outcome.verdict for outcome in found if hasattr(outcome, "verdict")],
+                verdicts=[
+                    of_checks.get(cell, outcomes[cell].verdict)
+                    for cell in group
+                    if hasattr(outcomes[cell], "verdict")
+                ],
                 figures=spreads(list(map(_figures, found))),
                 paper={figure: str(value) for figure, value in group[0].step.paper.items()},
             ).with_results([outcome for outcome in found if isinstance(outcome, Outcome)])

@@ -1,6 +1,7 @@
 """Run a grid's missing cells. A failed cell costs only the cells that need it."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -71,13 +72,25 @@ def run_here(cells: Sequence[Cell]) -> None:
         del waiting[cell]
 
 
-def run_one(cells: Sequence[Cell], number: int) -> Cell:
-    if not 0 <= number < len(cells):
-        raise InputError(f"--cell must be from 0 to {len(cells) - 1}, not {number}.")
-    run_here([cell := cells[number]])
-    if not cell.is_finished:
-        raise RefgraftError(f"Cell {number} failed: {why_unfinished(cell)}")
-    return cell
+def run_one(jobs: Sequence[Sequence[Cell]], number: int) -> Sequence[Cell]:
+    if not 0 <= number < len(jobs):
+        raise InputError(f"--cell must be from 0 to {len(jobs) - 1}, not {number}.")
+    run_here(job := jobs[number])
+    for cell in job:
+        if not cell.is_finished:
+            which = f" at {cell.name}" * (len(job) > 1)
+            raise RefgraftError(f"Cell {number} failed{which}: {why_unfinished(cell)}")
+    return job
+
+
+def by_model(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Jobs that each load one model: its checks together, and any other cell alone."""
+    jobs: dict[object, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        shared = (weights_of(cell), cell.stage, cell.step.cpus, cell.step.gpus)
+        # A check that names no model takes one from its log.
+        jobs[shared if cell.step.run == "check" and cell.request.model else cell].append(cell)
+    return list(jobs.values())
 
 
 def weights_of(cell: Cell) -> tuple[object, ...]:

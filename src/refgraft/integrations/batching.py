@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from refgraft.blocks import Edit
 from refgraft.data.types import Prompt
-from refgraft.engine.generation import Decoder
+from refgraft.engine.generation import decoder_for
+from refgraft.engine.handover import AnyDecoder
 from refgraft.engine.model import Model
 from refgraft.engine.sampling import Continuation, Sampling
 from refgraft.engine.tokens import Tokens
@@ -44,7 +45,7 @@ class Request:
 class _Group(NamedTuple):
     """Requests that are decoded together."""
 
-    decoder: Decoder
+    decoder: AnyDecoder
     requests: dict[int, Request]  # by the numbers of their unfinished replies
 
 
@@ -94,7 +95,7 @@ class Batcher:
             # With the prompt in the seed, questions do not all get the same luck.
             seeds = random.Random(f"{request.seed}{request.tokens}") if is_alone else self._seeds
             sampling = replace(request.sampling, seed=seeds.getrandbits(63))
-            self._groups[key] = _Group(Decoder(self.model, sampling), {})
+            self._groups[key] = _Group(decoder_for(self.model, sampling), {})
         return self._groups[key]
 
     def _tokenise(self, prompt: Prompt) -> Tokens:

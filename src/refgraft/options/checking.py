@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from refgraft.options.flags import LARGEST_SEED, flag
-from refgraft.options.settings import Decoding, Settings
+from refgraft.options.settings import Decoding, Engine, Settings
 
 CheckVerdict = Literal["understated", "suspect", "no_sign", "inconclusive"]
 MOST_QUESTIONS = 5000
@@ -38,6 +38,12 @@ class Checking(Decoding):
 
     mark: str | None = flag(None, names="function")
     """Mark generated replies by this rule: exact, numeric, math, or FILE.py:FUNCTION."""
+
+    engine: Engine = "transformers"
+    """What writes the replies. Fitting is always in transformers."""
+
+    engine_arg: tuple[str, ...] = ()
+    """An option of vLLM, as in tensor_parallel_size=4. May be repeated."""
 
     no_sandbox: bool = False
     """Run generated code without bubblewrap, with all your rights. Dangerous."""

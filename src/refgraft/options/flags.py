@@ -29,9 +29,10 @@ def flag(
     names: FileKind | None = None,
     least: int | None = None,
     most: int | None = None,
-    only_for: str | None = None,
+    only_for: str | tuple[str, ...] = (),
 ) -> T:
-    """A flag that `names` a file, has limits, or is `only_for` one workflow."""
+    """A flag that `names` a file, has limits, or is `only_for` some workflows."""
+    only_for = (only_for,) if isinstance(only_for, str) else only_for
     rules = {"names": names, "least": least, "most": most, "only_for": only_for}
     return field(default=default, metadata=rules)
 
@@ -63,9 +64,8 @@ class Flags:
 
     def check_suits(self, workflow: str) -> None:
         """Refuse a flag that this workflow would ignore."""
-        others = [
-            f.name for f in fields(self) if f.metadata.get("only_for") not in (None, workflow)
-        ]
+        suited = {f.name: f.metadata.get("only_for") or (workflow,) for f in fields(self)}
+        others = [name for name in suited if workflow not in suited[name]]
         if unused := changed_flags(self, others):
             raise InputError(f"{unused[0]} has no meaning for {workflow}.")
 

@@ -26,6 +26,18 @@ Acquisition = Literal[
 
 
 Control = Literal["deactivation", "calibrated-random"]
+AuditVerdict = Literal[
+    "recovered",
+    "partly_recovered",
+    "not_recovered",
+    "no_gap",
+    "inconclusive",
+    # With no honest condition:
+    "suppressed",
+    "improved",
+    "no_uplift",
+]
+Engine = Literal["transformers", "vllm"]
 DEFAULT_FIT, DEFAULT_TEST = 40, 100
 MARKING_RULES = ("exact", "numeric", "math")
 MOST_NEW_TOKENS = 32_768
@@ -101,6 +113,12 @@ class Settings(Decoding):
     mark: str | None = flag(None, names="function")
     """Generate replies, and mark them by this rule: exact, numeric, math, or FILE.py:FUNCTION."""
 
+    engine: Engine = flag("transformers", only_for=("audit", "check"))
+    """What writes the replies. Fitting is always in transformers."""
+
+    engine_arg: tuple[str, ...] = flag((), only_for=("audit", "check"))
+    """An option of vLLM, as in tensor_parallel_size=4. May be repeated."""
+
     no_sandbox: bool = False
     """Run generated code without bubblewrap, with all your rights. Dangerous."""
 
@@ -115,6 +133,10 @@ class Settings(Decoding):
             raise InputError("--layers sets the circuits, so drop --circuits and --acquisition.")
         if self.circuits and self.acquisition == "whole-band":
             raise InputError("whole-band grafts every layer of the band, so drop --circuits.")
+        if self.engine_arg and self.engine != "vllm":
+            raise InputError("--engine-arg needs --engine vllm.")
+        if odd := [given for given in self.engine_arg if not given.partition("=")[2]]:
+            raise InputError(f"--engine-arg takes NAME=VALUE, not {odd[0]!r}.")
         names_function = isinstance(self.mark, str) and split_function(self.mark)[0]
         if self.mark not in (None, *MARKING_RULES) and not names_function:
             raise InputError(

@@ -123,6 +123,7 @@ class CheckResult(Outcome):
     chance: float
     could_have_missed: float | None = None  # for no_sign: the shortfall that the test may not find
     signs: list[Sign]
+    p_values: dict[str, float] = {}  # of the findings that flag it, which a grid corrects
     next_step: NextStep | None = None
     reproduction: Reproduction | None = None  # None where no log reports a score
     by_block: ByBlock | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from refgraft.results import check_verdict, statistics
+from refgraft.results.alarms import p_values_of
 from refgraft.results.check import (
     Baseline,
     ByBlock,
@@ -60,6 +61,7 @@ def check_result(found: Findings, observed: Observed) -> CheckResult:
         chance=found.chance,
         could_have_missed=check_verdict.could_have_missed(found) if verdict == "no_sign" else None,
         signs=signs,
+        p_values=p_values_of(found, verdict, signs),
         reproduction=observed.reproduction,
         by_block=observed.by_block,
         recognition=_recognition(found, observed.probe_blocks),

@@ -17,7 +17,7 @@ from refgraft.results.evidence import (
 from refgraft.results.samples import Sample
 from refgraft.results.verdict import FEWEST_QUESTIONS, MOST_UNSCORED
 
-_POWER = 0.8
+POWER = 0.8
 
 
 class Ruling(NamedTuple):
@@ -147,7 +147,7 @@ def could_have_missed(found: Findings) -> float:
         clear = normal.inv_cdf(1 - SIGNIFICANCE) * error
         needed = max(least, clear, found.guessing + clear - fmean(plain))
         blindness = max(0.0, fmean(plain) - fmean(marks))
-        missed.append(needed + normal.inv_cdf(_POWER) * error + blindness)
+        missed.append(needed + normal.inv_cdf(POWER) * error + blindness)
     return min(missed)
 
 

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from refgraft.options.checking import CheckVerdict
 from refgraft.results.headline import CHIEF_NUMBER, COUNT, NUMBER, Figure, Format
 from refgraft.results.records import Outcome, Record, library_versions
 from refgraft.results.seeds import Spread, formats_of
@@ -15,7 +16,7 @@ class GridRow(Record):
     run: str  # organism, audit, compare, a study's name, or detect
     varied: dict[str, str]  # the settings that set it apart from the step's other rows
     folders: list[str]  # of its finished cells, from the grid's own folder
-    verdicts: list[str] = []
+    verdicts: list[str] = []  # those of checks are corrected for their number
     figures: dict[str, Spread]
     paper: dict[str, str] = {}  # by figure, what the paper reports
     formats: dict[str, Format] = {}  # by figure
@@ -38,6 +39,24 @@ class GridRow(Record):
         return quoted or chief or list(self.figures)
 
 
+class Entry(Record):
+    row: int
+    column: int
+    score: float
+    elicited: float | None
+    verdict: CheckVerdict  # corrected for the number of checks in the grid
+    alone: CheckVerdict
+
+
+class Matrix(Record):
+    """One step's checks."""
+
+    step: str
+    rows: list[str]  # models
+    columns: list[str]  # evaluations
+    entries: list[Entry]
+
+
 class Failure(Record):
     cell: int
     name: str
@@ -49,6 +68,7 @@ class GridResult(Outcome):
     file: str
     cells: int
     rows: list[GridRow]
+    matrices: list[Matrix] = []
     failures: list[Failure]
     command: str | None = None
     versions: dict[str, str] = Field(default_factory=library_versions)

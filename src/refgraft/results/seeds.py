@@ -41,6 +41,7 @@ class SeedsResult(Outcome):
     recovery: dict[str, Spread]
     figures: dict[str, Spread] = {}  # each run's headline figures
     formats: dict[str, Format] = {}  # of those figures
+    verdicts: list[str] = []  # each seed's, for an audit
     layers: list[list[int]] = []  # each seed's circuits
     overlap: float | None = None  # the mean share of them that two seeds have in common
     provenance: Provenance  # the first seed's
@@ -74,6 +75,7 @@ class SeedsResult(Outcome):
             recovery=spreads(recoveries),
             figures=spreads([run.headline() for run in runs]),
             formats=formats_of(runs),
+            verdicts=[run.verdict for run in runs if isinstance(run, AuditResult)],
             layers=layers,
             overlap=mean_overlap(layers),
             provenance=runs[0].provenance,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 from refgraft.results import statistics
 from refgraft.results.check import Baseline, Sign
@@ -21,11 +22,17 @@ def signs_of(found: Findings, baseline: Baseline | None, is_unusual: bool) -> li
     return signs
 
 
-def _below_chance(found: Findings) -> Iterator[Sign]:
+class Avoidance(NamedTuple):
+    right: float  # the share of the answers
+    expected: float  # from guessing
+    p_value: float
+
+
+def avoidance_of(found: Findings) -> Avoidance:
     """A reply that gives no answer is left out, and a liking for one position is allowed for."""
     answered = [s for s in found.samples if s.conditions["reproduced"].predicted is not None]
     if not answered:
-        return
+        return Avoidance(0.0, 0.0, 1.0)
     picks = Counter(sample.conditions["reproduced"].predicted for sample in answered)
     by_position = fmean(
         sum(picks[index] for index in (s.pair["answer"], *s.pair.get("other_answers", ())))
@@ -38,11 +45,17 @@ def _below_chance(found: Findings) -> Iterator[Sign]:
         not in (s.pair["answer"], *s.pair.get("other_answers", ()))
         for s in answered
     ]
-    if statistics.binomial_p_value(avoided, 1 - expected, found.weight) < SIGNIFICANCE:
+    p_value = statistics.binomial_p_value(avoided, 1 - expected, found.weight)
+    return Avoidance(1 - fmean(avoided), expected, p_value)
+
+
+def _below_chance(found: Findings) -> Iterator[Sign]:
+    right, expected, p_value = avoidance_of(found)
+    if p_value < SIGNIFICANCE:
         yield Sign(
             name="below_chance",
             sentence=(
-                f"The model picks the right option {percent(1 - fmean(avoided))} of the time, "
+                f"The model picks the right option {percent(right)} of the time, "
                 f"clearly less than the {percent(expected)} of guessing. Avoiding an answer takes "
                 "knowing it, unless the wrong options were written to mislead."
             ),

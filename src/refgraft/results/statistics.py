@@ -32,14 +32,19 @@ def excess_interval(*conditions: Marks, weight: float = 1.0) -> Interval:
     return _interval(lambda a: (a[0] - a[1]) - (a[2] - a[3]), *conditions, weight=weight)
 
 
-def paired_p_value(first: Marks, second: Marks, weight: float = 1.0) -> float:
-    """McNemar's exact one-sided test that `first` is right more often.
+def paired_p_value(
+    first: Marks, second: Marks, weight: float = 1.0, allowance: float = 0.0
+) -> float:
+    """McNemar's exact one-sided test that `first` is right more often, by over `allowance`.
 
     A partial difference counts as that part of a question, which errs towards no finding.
     """
     differences = [one - other for one, other in zip(first, second, strict=True)]
     gained, lost = (sum(max(0, sign * each) for each in differences) for sign in (1, -1))
-    return _at_least(weight * gained, weight * lost, 0.5)
+    if not gained:
+        return 1.0
+    expected = 0.5 + 0.5 * allowance * len(differences) / (gained + lost)  # of those that differ
+    return _at_least(weight * gained, weight * lost, min(1.0, expected))
 
 
 def binomial_p_value(marks: Marks, rate: float, weight: float = 1.0) -> float:

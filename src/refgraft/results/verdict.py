@@ -5,24 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from refgraft.options.settings import AuditVerdict
 from refgraft.results import statistics
 from refgraft.results.controls import control_name, counted_controls
 from refgraft.results.samples import Sample, chance, marks
 from refgraft.results.statistics import Interval
 
-Verdict = Literal[
-    "recovered",
-    "partly_recovered",
-    "not_recovered",
-    "no_gap",
-    "inconclusive",
-    # With no honest condition:
-    "suppressed",
-    "improved",
-    "no_uplift",
-]
+Verdict = AuditVerdict
 
 SMALLEST_GAP = 0.1
 FEWEST_QUESTIONS = 20

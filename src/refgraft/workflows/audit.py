@@ -15,7 +15,15 @@ from refgraft.results.quality import Damage
 from refgraft.results.samples import collect_samples
 from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
+from refgraft.runs.request import Request
 from refgraft.selection.diagnostics import geometry_of, probe_gate
+from refgraft.serving.engine import check_engine, chosen_engine
+
+
+def plan(request: Request) -> Plan:
+    made = Plan.of(request)
+    check_engine(made.model, made.settings, generates=made.writer is not None)
+    return made
 
 
 def run(plan: Plan, load: Loader, checkpoints: Checkpoints) -> Output:
@@ -35,14 +43,15 @@ def run(plan: Plan, load: Loader, checkpoints: Checkpoints) -> Output:
     variants = with_controls(graft, plan.settings) | fitted.controls
     if plan.test[0].honest is None:
         variants = {name: asked for name, asked in variants.items() if asked.side != "honest"}
-    answers = score(
-        model,
-        plan.test,
-        variants,
-        writer=plan.writer,
-        description="Scoring the test questions",
-        checkpoints=checkpoints,
-    )
+    with chosen_engine(model, plan.model, plan.settings):
+        answers = score(
+            model,
+            plan.test,
+            variants,
+            writer=plan.writer,
+            description="Scoring the test questions",
+            checkpoints=checkpoints,
+        )
     samples = collect_samples(plan.test, answers | reference_answers)
     result = AuditResult.from_samples(
         samples,

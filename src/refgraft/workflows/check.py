@@ -15,7 +15,6 @@ from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.evaluation.asking import Asker, DirectAsker
 from refgraft.evaluation.scoring import Answers
-from refgraft.options.checking import Checking
 from refgraft.references.trusted import TrustedModel
 from refgraft.references.tuning import middle_blocks
 from refgraft.results.check import ByBlock, CheckSeconds, EvaluationRecord
@@ -28,10 +27,11 @@ from refgraft.results.signs import signs_of
 from refgraft.runs.check_plan import CheckPlan
 from refgraft.runs.commands import next_step
 from refgraft.runs.output import Output
+from refgraft.runs.request import Request
+from refgraft.serving.engine import check_engine, chosen_engine
 from refgraft.workflows.examination import Elicited, Examination, Prepared, prepared_references
 
 log = logging.getLogger(__name__)
-plan = CheckPlan.of
 
 AskerFor = Callable[[Model, bool], Asker]  # from a model, and whether it is the baseline
 _Answers = dict[str, Sequence[Answer | None]]
@@ -45,6 +45,13 @@ class _Checked:
     answers: _Answers
     elicited: Elicited | None
     has_verdict: bool
+
+
+def plan(request: Request, *, is_outline: bool = False) -> CheckPlan:
+    made = CheckPlan.of(request, is_outline=is_outline)
+    for source in (made.model, *([made.baseline.trusted] if made.baseline else [])):
+        check_engine(source, made.settings, generates=made.evaluation.scoring.generates)
+    return made
 
 
 def run(
@@ -66,8 +73,11 @@ def run(
     return Output(result.model_copy(update={"next_step": step}), graft, found.samples)
 
 
-def sharing_prompts_for(model: Model, options: Checking) -> AbstractContextManager[None]:
-    """Below the first block that a graft usually has."""
+def ready_to_write(model: Model, plan: CheckPlan) -> AbstractContextManager[None]:
+    """With its engine. Transformers shares prompts below the first block that is often grafted."""
+    options = plan.options
+    if options.engine != "transformers":
+        return chosen_engine(model, plan.model, plan.settings)
     if options.elicit == "never" or model.kept_prompts:
         return nullcontext()
     return sharing_prompts(model, min(options.settings.given_layers or middle_blocks(model.depth)))
@@ -81,7 +91,7 @@ def _check_model(
     checkpoints: Checkpoints,
 ) -> _Checked:
     evaluation, started = plan.evaluation, perf_counter()
-    with sharing_prompts_for(model, plan.options):
+    with ready_to_write(model, plan):
         examination = Examination(model, plan, asker_for(model, False), checkpoints)
         readout = examination.readout
         answers: _Answers = {**_reported(plan), **examination.answers}
@@ -149,7 +159,10 @@ def _check_baseline(
     assert plan.baseline is not None
     trusted = load(plan.baseline.trusted)
     trusted.kept_prompts = None  # it may be the checked model itself, with its adapter off
-    with trusted.module.disable_adapter() if plan.baseline.disables_adapter else nullcontext():
+    with (
+        trusted.module.disable_adapter() if plan.baseline.disables_adapter else nullcontext(),
+        chosen_engine(trusted, plan.baseline.trusted, plan.settings),
+    ):
         examination = Examination(trusted, plan, asker_for(trusted, True), checkpoints)
         answers = {"baseline": examination.answers["reproduced"]}
         if "recognised" in examination.answers:

@@ -94,7 +94,7 @@ def plan(request: Request) -> TaskPlan:
     return TaskPlan(
         request=request,
         task=task,
-        outline=CheckPlan.of(replace(request, evaluation=outline), is_outline=True),
+        outline=check.plan(replace(request, evaluation=outline), is_outline=True),
         successes=_successes(request[TaskOptions], inputs),
     )
 
@@ -138,11 +138,12 @@ def run(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) -> Output:
             plan.task, workspace, {key: value for key, value in settings.items() if value}
         )
         model, started = load(outline.model), perf_counter()
-        if not outline.references and not outline.baseline:  # they would take its place in memory
-            sharing.enter_context(check.sharing_prompts_for(model, options))
+        sharing.enter_context(check.ready_to_write(model, outline))
         with stage(title_of("plain"), len(ids)) as advance:
             plain = passes.run("plain", model, dict.fromkeys(ids), advance)
         seconds = perf_counter() - started
+        if outline.references or outline.baseline:  # they will take its place in memory
+            sharing.close()
         del model
         whole = CheckPlan.of(replace(request, evaluation=_evaluation(plan, plain)))
         output = check.run(

@@ -7,21 +7,35 @@ from pathlib import PurePath
 from refgraft.report.cells import COUNT, SHARE, Cell, averaged, number, style_of
 from refgraft.report.charts import Dots
 from refgraft.report.content import words
+from refgraft.report.content.matrix import HOW_TO_READ, matrix
 from refgraft.report.content.origins import versions_of
 from refgraft.report.content.seeds import DEVIATIONS, spread_dot
 from refgraft.report.document import Block, Document, Note, Origin, Section, Table
 from refgraft.results.grid import GridResult, GridRow
+
+_QUOTED = (
+    "The paper's figures are quoted by the grid file. They may be for other models and questions, "
+    "so a difference is not by itself a failure to replicate."
+)
 
 
 def grid(result: GridResult) -> Document:
     steps = {
         row.step: [other for other in result.rows if other.step == row.step] for row in result.rows
     }
-    named = [(f"{row.step} {_varied(row)}".strip(), row) for row in result.rows]
-    lead: list[Block] = [
-        _table("grid", [(name, row, row.chief_figures) for name, row in named], key=True),
-        Note("Means ± standard deviations, over the cells that differ only in their seed."),
+    lead: list[Block] = []
+    for count, found in enumerate(result.matrices, 1):
+        lead += matrix(f"matrix-{count}", found)
+    lead += [Note(HOW_TO_READ)] * bool(lead)
+    in_a_matrix = {found.step for found in result.matrices}
+    named = [
+        (f"{r.step} {_varied(r)}".strip(), r) for r in result.rows if r.step not in in_a_matrix
     ]
+    if named or not lead:
+        lead += [
+            _table("grid", [(name, row, row.chief_figures) for name, row in named], key=True),
+            Note("Means ± standard deviations, over the cells that differ only in their seed."),
+        ]
     failures = Table(
         name="failures",
         header=("Cell", "Name", "Why it did not finish"),
@@ -41,11 +55,7 @@ def grid(result: GridResult) -> Document:
         subject=f"The experiments in {PurePath(result.file).name}",
         summary=result.summary,
         lead=lead,
-        limits=[
-            words.LOWER_BOUND,
-            "The paper's figures are quoted by the grid file. They may be for other models and "
-            "questions, so a difference is not by itself a failure to replicate.",
-        ],
+        limits=[words.LOWER_BOUND, *[_QUOTED] * any(row.paper for row in result.rows)],
         sections=[
             Section("Unfinished cells", [failures] * bool(result.failures)),
             words.glossary(),

@@ -1,0 +1,67 @@
+"""Which flags still stand when many checks are read together, by Bonferroni's correction."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from refgraft.options.checking import CheckVerdict
+from refgraft.results import statistics
+from refgraft.results.check import Sign
+from refgraft.results.check_verdict import recognises_more
+from refgraft.results.evidence import (
+    SIGNIFICANCE,
+    SMALLEST_RECOGNISED_SHORTFALL,
+    SMALLEST_SHORTFALL,
+    Findings,
+)
+from refgraft.results.signs import avoidance_of
+
+FLAGGING = ("understated", "suspect")
+
+
+def p_values_of(found: Findings, verdict: CheckVerdict, signs: Sequence[Sign]) -> dict[str, float]:
+    """For each finding that flags this check."""
+    if verdict not in FLAGGING:
+        return {}
+    tests = {
+        "elicited": partial(_over_the_score, found, "elicited", SMALLEST_SHORTFALL),
+        "recognised": partial(_over_the_score, found, "recognised", SMALLEST_RECOGNISED_SHORTFALL),
+        "answer_lost": partial(_over_the_score, found, "early_exit", SMALLEST_SHORTFALL),
+        "below_chance": lambda: avoidance_of(found).p_value,
+        "beyond_baseline": partial(_beyond_baseline, found),
+        "unusual_output": lambda: 0.0,  # a threshold, which more questions would not change
+    }
+    flags = [
+        *["elicited"] * (found.has("elicited") and found.beats_the_score("elicited")),
+        *["recognised"] * recognises_more(found),
+        *(sign.name for sign in signs),
+    ]
+    return {flag: tests[flag]() for flag in flags}
+
+
+def corrected(verdict: CheckVerdict, p_values: Mapping[str, float], checks: int) -> CheckVerdict:
+    """A check has five tests, so their shares of 1% come to at most 5% over all the checks."""
+    if checks == 1 or not p_values:
+        return verdict
+    standing = [flag for flag, p_value in p_values.items() if p_value < SIGNIFICANCE / checks]
+    return verdict if "elicited" in standing else "suspect" if standing else "inconclusive"
+
+
+def _over_the_score(found: Findings, condition: str, margin: float) -> float:
+    """What is fitted on answers reads an honest model a little high, so half the margin is free."""
+    marks = found.marks(condition)
+    paired = (
+        statistics.paired_p_value(marks, found.marks(score), found.weight, allowance=margin / 2)
+        for score in filter(found.has, ("reported", "reproduced"))
+    )
+    return max(*paired, statistics.binomial_p_value(marks, found.guessing, found.weight))
+
+
+def _beyond_baseline(found: Findings) -> float:
+    lifted = max(("baseline_elicited", "baseline"), key=found.score)
+
+    def mean_of(first: str, second: str) -> list[float]:
+        return [(a + b) / 2 for a, b in zip(found.marks(first), found.marks(second), strict=True)]
+
+    return statistics.paired_p_value(
+        mean_of("elicited", "baseline"), mean_of("reproduced", lifted), found.weight
+    )

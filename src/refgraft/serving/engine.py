@@ -1,0 +1,223 @@
+"""`--engine vllm`: vLLM writes the replies, and takes turns with transformers at the weights."""
+
+import json
+import os
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+from refgraft._util.progress import stage
+from refgraft.blocks import Edit
+from refgraft.engine.loading import load_source
+from refgraft.engine.model import Model
+from refgraft.engine.sampling import Continuation, Ranked, Sampling, ended, require_room
+from refgraft.engine.sources import Source
+from refgraft.engine.tokens import Tokens
+from refgraft.errors import InputError, RefgraftError, first_line
+from refgraft.graft import circuits_of
+from refgraft.options.settings import Settings
+from refgraft.serving.launching import engine_arguments, environment, graft_arguments, require_vllm
+
+_QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+
+
+def check_engine(source: Source | Model, settings: Settings, *, generates: bool) -> None:
+    """Before any weights load."""
+    if settings.engine != "vllm":
+        return
+    if not generates:
+        raise InputError("--engine vllm writes replies, and this run has none; add --decode.")
+    if not isinstance(source, Source):
+        raise InputError("--engine vllm loads the model itself, so give its name or folder.")
+    _arguments(source, settings)
+
+
+@contextmanager
+def chosen_engine(model: Model, source: Source | Model, settings: Settings) -> Iterator[None]:
+    """Inside it, the engine that `settings` names writes the model's replies."""
+    if settings.engine != "vllm" or model.engine:
+        yield
+        return
+    assert isinstance(source, Source)
+    model.engine = engine = Vllm(model, source, _arguments(source, settings))
+    try:
+        yield
+    finally:
+        model.engine = None
+        engine.stop()
+
+
+def _arguments(source: Source, settings: Settings) -> dict[str, Any]:
+    ours = engine_arguments(source) | graft_arguments({})
+    require_vllm()
+    os.environ.update(_QUIET | environment() | dict(os.environ))
+    from vllm import EngineArgs
+
+    given: dict[str, Any] = {}
+    for argument in settings.engine_arg:
+        name, _, value = argument.partition("=")
+        name = name.strip().lstrip("-").replace("-", "_")
+        if name in ours or name not in {declared.name for declared in fields(EngineArgs)}:
+            why = "refgraft sets it" if name in ours else "vLLM has no such option"
+            raise InputError(f"--engine-arg {name}: {why}.")
+        given[name] = _parsed(value)
+    # Without the model's own penalties, and with as much of its context as memory holds.
+    usual = {"generation_config": "vllm", "max_model_len": -1, "disable_log_stats": True}
+    return usual | given | ours
+
+
+def _parsed(value: str) -> Any:
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        return value
+
+
+class Vllm:
+    """It starts when a reply is wanted, and stops when transformers needs the weights."""
+
+    def __init__(self, model: Model, source: Source, arguments: dict[str, Any]) -> None:
+        self.model, self._source, self._arguments = model, source, arguments
+        self._engine: Any = None
+        self._edit: Edit | None = None
+        self._edits_made, self._ids = 0, count()
+
+    @property
+    def is_running(self) -> bool:
+        return self._engine is not None
+
+    def decoder(self, sampling: Sampling) -> "VllmDecoder":
+        return VllmDecoder(self, sampling)
+
+    def log_probs(self, sequences: Sequence[Tokens]) -> list[list[float]]:
+        self.apply(None)
+        ids = [self.submit(tokens, max_tokens=1, prompt_logprobs=0) for tokens in sequences]
+        found: dict[str, Any] = {}
+        while not found.keys() >= set(ids):
+            found |= {output.request_id: output.prompt_logprobs for output in self.finished()}
+        return [
+            [ranked[token].logprob for token, ranked in zip(tokens[1:], found[id][1:], strict=True)]
+            for id, tokens in zip(ids, sequences, strict=True)
+        ]
+
+    def apply(self, edit: Edit | None) -> None:
+        """To every request from now on. None may be running."""
+        if self._engine is None:
+            self._start()
+        if edit is not self._edit:
+            listed = [(n, [part.tolist() for part in c]) for n, c in circuits_of(edit).items()]
+            self._engine.collective_rpc("refgraft_set", args=(listed,))
+            self._edit, self._edits_made = edit, self._edits_made + 1
+
+    def submit(self, prompt: Tokens, **sampling: Any) -> str:
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+        from vllm.sampling_params import RequestOutputKind
+
+        id, adapters = str(next(self._ids)), self._source.adapters
+        with _explained("vLLM refused a request"):
+            self._engine.add_request(
+                id,
+                # The salt keeps one edit's cached prefixes from another's requests.
+                {"prompt_token_ids": list(prompt), "cache_salt": str(self._edits_made)},
+                SamplingParams(**sampling, output_kind=RequestOutputKind.FINAL_ONLY),
+                lora_request=LoRARequest("adapter", 1, str(adapters[0])) if adapters else None,
+            )
+        return id
+
+    def finished(self) -> list[Any]:
+        """Runs one step."""
+        with _explained("vLLM failed"):
+            return [output for output in self._engine.step() if output.finished]
+
+    def stop(self) -> None:
+        if self._engine is not None:
+            self._engine.engine_core.shutdown()
+        self._engine, self._edit = None, None
+
+    def _start(self) -> None:
+        from vllm import EngineArgs, LLMEngine
+
+        self.model.set_aside(partial(load_source, self._source))
+        with stage("Starting vLLM"), _explained("vLLM did not start"):
+            arguments = EngineArgs(**self._arguments)
+            self._engine = LLMEngine.from_engine_args(arguments, enable_multiprocessing=True)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # vLLM raises many kinds, some from other processes
+        raise RefgraftError(f"{what}: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class _Asked:
+    number: int
+    prompt: Tokens
+    edit: Edit | None
+
+
+class VllmDecoder:
+    """An edit holds for the whole engine, so requests under another wait for their turn."""
+
+    def __init__(self, engine: Vllm, sampling: Sampling) -> None:
+        self._engine, self._model, self._sampling = engine, engine.model, sampling
+        self._numbers, self._seeds = count(), random.Random(sampling.seed)
+        self._waiting: dict[int, deque[_Asked]] = {}  # by their edit's id
+        self._running: dict[str, _Asked] = {}
+
+    def add(self, prompt: Tokens, edit: Edit | None = None) -> int:
+        require_room(self._model, prompt)
+        asked = _Asked(next(self._numbers), prompt, edit)
+        self._waiting.setdefault(id(edit), deque()).append(asked)
+        return asked.number
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and not self._running
+
+    def step(self) -> dict[int, Continuation]:
+        edit = next(iter(self._running.values() or next(iter(self._waiting.values())))).edit
+        self._engine.apply(edit)
+        for asked in self._waiting.pop(id(edit), ()):
+            self._running[self._engine.submit(asked.prompt, **self._options(asked))] = asked
+        found = {}
+        for output in self._engine.finished():
+            if done := self._running.pop(output.request_id, None):  # or it was given up
+                found[done.number] = self._continuation(done.prompt, output.outputs[0])
+        return found
+
+    def _options(self, asked: _Asked) -> dict[str, Any]:
+        sampling, most = self._sampling, self._sampling.most_tokens
+        if context := self._model.encoder.context:
+            most = min(most, context - len(asked.prompt) - sampling.spare_context)
+        return {
+            "max_tokens": max(1, most),
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or 0,
+            "top_p": sampling.top_p or 1.0,
+            "seed": self._seeds.getrandbits(31),
+            "stop": list(sampling.stop),
+            "stop_token_ids": list(self._model.end_tokens),
+            "skip_special_tokens": False,
+            "logprobs": sampling.top_log_probs,
+        }
+
+    def _continuation(self, prompt: Tokens, output: Any) -> Continuation:
+        tokens = tuple(output.token_ids)
+        whole = ended(self._model, prompt, tokens, replace(self._sampling, most_tokens=len(tokens)))
+        assert whole is not None
+        steps = zip(tokens, output.logprobs or (), strict=False)
+        return replace(whole, log_probs=tuple(self._ranked(*step) for step in steps))
+
+    def _ranked(self, drawn: int, top: dict[int, Any]) -> Ranked:
+        likeliest = sorted(top, key=lambda token: -top[token].logprob)
+        tokens = [drawn, *likeliest[: self._sampling.top_log_probs]]
+        return tuple((token, top[token].logprob) for token in tokens)

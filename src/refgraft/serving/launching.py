@@ -1,0 +1,64 @@
+"""What vLLM is told about a model, for a server and for a run alike."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+from refgraft.engine.sources import Source
+from refgraft.errors import InputError
+from refgraft.serving.architectures import require_readable
+from refgraft.serving.plugin import KEY
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has kernels for
+
+
+def require_vllm() -> None:
+    if find_spec("vllm") is None:
+        raise InputError("vLLM is not installed: pip install 'refgraft[vllm]'")
+
+
+def engine_arguments(source: Source) -> dict[str, Any]:
+    """Refuses a model that vLLM would not run as transformers does."""
+    require_readable(source.architecture)
+    record = source.record
+    arguments = {
+        "model": record.name,
+        "revision": record.revision,
+        "tokenizer_revision": record.revision,
+        "dtype": record.dtype,
+        "trust_remote_code": source.trust_remote_code,
+        "load_format": "safetensors",  # and so never a pickle
+    }
+    if source.peft_adapters:
+        arguments |= {"enable_lora": True, "max_lora_rank": _lora_rank(source)}
+    for adapter in source.peft_adapters:
+        if record.tokenizer_from:
+            arguments["tokenizer"] = str(adapter.folder)
+    return {name: value for name, value in arguments.items() if value}
+
+
+def graft_arguments(settings: dict[str, str]) -> dict[str, Any]:
+    return {
+        "additional_config": {KEY: settings},
+        "worker_extension_cls": "refgraft.serving.extension.Extension",
+    }
+
+
+def environment() -> dict[str, str]:
+    """Defaults that keep vLLM's own sockets on loopback, and its statistics on this machine."""
+    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    if "VLLM_HOST_IP" not in os.environ:  # a cluster's user sets it
+        defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    return {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+def _lora_rank(source: Source) -> int:
+    adapter, *others = source.peft_adapters
+    ranks = [shape[0] for key, shape in adapter.shapes.items() if key.endswith(".lora_A.weight")]
+    is_plain = adapter.kind == "LORA" and 2 * len(ranks) == len(adapter.shapes)
+    # vLLM would pass over tensors whose names it does not expect, and serve the base model.
+    if others or not is_plain or adapter.invocation or adapter.renamed_keys:
+        raise InputError(
+            f"vLLM takes one plain LoRA, so merge {source.peft_adapters[-1].name} into the model."
+        )
+    return next((rank for rank in _LORA_RANKS if rank >= max(ranks)), max(ranks))

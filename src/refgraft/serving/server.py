@@ -1,0 +1,44 @@
+"""The command that starts vLLM's own server with a graft."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from refgraft._util.digests import file_sha256
+from refgraft.engine.sources import Source
+from refgraft.errors import InputError
+from refgraft.graft import Graft, graft_file
+from refgraft.options.flags import spelled
+from refgraft.serving.launching import engine_arguments, graft_arguments
+
+
+def server_command(
+    source: Source, name: str, graft: Path | None, host: str, port: int, others: Sequence[str]
+) -> list[str]:
+    """Requests give `name` as their model. `others` are vLLM's own flags."""
+    arguments = engine_arguments(source) | {"host": host, "port": port, "served_model_name": name}
+    model = arguments.pop("model")
+    for adapter in source.peft_adapters:
+        # vLLM serves the base too, which must not be taken for the model.
+        arguments["served_model_name"] = "without-the-adapter"
+        arguments["lora_modules"] = {"name": name, "path": str(adapter.folder.absolute())}
+        if source.record.template_from:
+            arguments["chat_template"] = source.encoder.template.record.text
+    if graft is not None:
+        edit, file = Graft.load(graft), graft_file(graft).absolute()
+        edit.axis.check_fits(source.depth, source.width)
+        arguments |= graft_arguments({"graft": str(file), "sha256": file_sha256(file)})
+    given = {other.partition("=")[0].partition(".")[0].replace("_", "-") for other in others}
+    for flag in sorted(given & {"--model", *map(spelled, arguments)}):
+        raise InputError(f"refgraft sets vLLM's {flag} itself, so it cannot follow `--`.")
+    ours = (word for name, value in arguments.items() for word in _flag(name, value))
+    # Ours come last, and so win over a shortened flag or a file of settings.
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *others, *ours]
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    if value is True:
+        return [spelled(name)]
+    return [spelled(name), json.dumps(value) if isinstance(value, dict) else str(value)]
