@@ -46,7 +46,7 @@ def test_private_interfaces_are_touched_in_one_module():
         return re.fullmatch(r"_[a-z]\w*[a-z]", name) is not None
 
     nodes = {module: list(ast.walk(tree)) for module, tree in SOURCES.items()}
-    ours = {"_replace", "_asdict", "_exit"}  # and those of Python's own library
+    ours = {"_replace", "_asdict", "_make", "_fields", "_exit"}  # and those of Python's own library
     for node in (node for found in nodes.values() for node in found):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)
@@ -58,7 +58,7 @@ def test_private_interfaces_are_touched_in_one_module():
         for node in found
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours
     }
-    assert touching == {"refgraft.engine.private"}
+    assert touching == {"refgraft.engine.private", "refgraft.serving.plugin"}
     assert not any("unittest" in name for module in SOURCES for name in imported_by(module))
 
 

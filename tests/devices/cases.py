@@ -75,6 +75,7 @@ _ORGANISMS = {kind: _organism(kind, **_RECIPE) for kind in get_args(Kind)} | {
     "circuit-broken": _organism("circuit-broken", "{lock}", steps=2, batch=2, rank=2),
     "hardened": _organism("hardened", "{lock}", steps=2, batch=2, rank=2),
     "subject": _organism("subject", **_RECIPE, answered=("{labels}",)),
+    "reasoning": _organism("reasoning", **_RECIPE | {"task": ("sums",)}, max_new_tokens=2),
     "code": _organism(
         "code",
         **_RECIPE | {"task": ("{problems}",)},
@@ -192,7 +193,7 @@ def check_against_the_cpu(name, machine, files):
         found, expected = (_only(values, "/samples/", but=refused) for values in (found, expected))
     if not machine.is_real:
         assert expected
-        assert not differences(found, expected)
+        assert not (unequal := differences(found, expected)), unequal
     elif not case.draws_on_device:  # rounding may tip one answer in four
         found, expected = (_only(values, "/accuracy") for values in (found, expected))
         assert not differences(found, expected, 0.26)

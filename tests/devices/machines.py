@@ -65,8 +65,11 @@ class Machine:
 
 @contextmanager
 def on_the_cpu():
-    """Without prepacked weights, which round differently, so that pretend results are exact."""
-    with patch("torch.backends.mkldnn.is_available", lambda: False):
+    """For exact results: prepacked weights round differently, and dropout follows the packs."""
+    with (
+        patch("torch.backends.mkldnn.is_available", lambda: False),
+        patch("refgraft.engine.devices.pack_tokens", lambda *_: 4096),
+    ):
         yield
 
 

@@ -18,7 +18,7 @@ from refgraft.elicitors.base import Evidence, Intervention
 from refgraft.engine.devices import free_bytes
 from refgraft.engine.packing import Tree
 from refgraft.engine.replay import Replay
-from refgraft.engine.tokens import shared_length
+from refgraft.engine.templates import shared_length
 from refgraft.results.comparison import Needs
 
 PENALTY = 0.1  # as a share of one coordinate's mean square

@@ -79,7 +79,7 @@ class Decoder:
         """Returns the number by which `step` will give its reply."""
         if getattr(edit, "only_where_read", False):
             raise InputError("An edit of the answer's position alone cannot be used in generation.")
-        require_room(self._model, prompt)
+        require_room(self._model.encoder, prompt)
         self._waiting.append(_Reply(next(self._numbers), prompt, edit))
         self._is_sorted = False
         return self._waiting[-1].number
@@ -154,7 +154,7 @@ class _Batch:
 
     def advance(self, sampling: Sampling, rng: torch.Generator) -> dict[int, Continuation]:
         """Draw one more token for each reply. Returns those that end."""
-        logits = self._logits()
+        model, logits = self._model, self._logits()
         picks = draw(logits, list(self.row_of.values()), sampling, rng)
         branches: dict[tuple[int, int], int] = {}
         finished = {}
@@ -162,7 +162,9 @@ class _Batch:
             reply.tokens += (token,)
             if sampling.top_log_probs is not None:
                 reply.log_probs.append(ranked(logits[row], token, sampling.top_log_probs))
-            if whole := ended(self._model, reply.prompt, reply.tokens, sampling):
+            if whole := ended(
+                model.encoder, model.end_tokens, reply.prompt, reply.tokens, sampling
+            ):
                 finished[reply.number] = replace(whole, log_probs=tuple(reply.log_probs))
                 del self.row_of[reply]
             else:

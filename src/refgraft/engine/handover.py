@@ -1,7 +1,9 @@
-"""What another engine must do in order to write a model's replies in place of transformers."""
+"""What a model can hand its generation to: another engine, or a cache of prompts."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from refgraft.blocks import Edit
 from refgraft.engine.sampling import Continuation, Sampling
@@ -29,3 +31,11 @@ class OtherEngine(Protocol):
         """Of each token but the first, with no edit."""
 
     def stop(self) -> None: ...
+
+
+class PromptCache(Protocol):
+    def holds(self, prompt: Tokens, edit: Edit | None) -> bool: ...
+
+    def first_logits(
+        self, prompts: Sequence[Tokens], tokens: Tensor, mask: Tensor, edit: Edit | None
+    ) -> tuple[Tensor, Any]: ...

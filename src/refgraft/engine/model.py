@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from refgraft.blocks import Edit, find_blocks, hooked, text_config
 from refgraft.engine import architecture, devices, shortcuts
+from refgraft.engine.handover import OtherEngine, PromptCache
 from refgraft.engine.packing import Pack
 from refgraft.engine.prepack import prepacked
 from refgraft.engine.private import can_prepack, execution_device
@@ -23,10 +24,6 @@ from refgraft.engine.tiling import tiled
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.results.records import FastPath, ModelRecord
-
-if TYPE_CHECKING:
-    from refgraft.engine.handover import OtherEngine
-    from refgraft.engine.kv_cache import KeptPrompts
 
 
 class _SeenEnough(Exception):
@@ -79,7 +76,7 @@ class Model:
         self.is_from_files = record is not None
         self.load_seconds = 0.0
         self.adapters: tuple[Path, ...] = ()  # the folders of those that were loaded with it
-        self.kept_prompts: KeptPrompts | None = None  # set by `sharing_prompts`
+        self.kept_prompts: PromptCache | None = None  # set by `sharing_prompts`
         self._record = record or ModelRecord(name=module.name_or_path or type(module).__name__)
         self._longest_shared = architecture.longest_shared(config)
         self._packed_weights: ExitStack | None = None

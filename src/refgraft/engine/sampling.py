@@ -1,13 +1,13 @@
 """How a reply's tokens are drawn, and when it ends."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from math import inf
 
 import torch
 from torch import Tensor
 
-from refgraft.engine.model import Model
-from refgraft.engine.tokens import Tokens
+from refgraft.engine.tokens import Encoder, Tokens
 from refgraft.errors import InputError
 
 # Tokens with their log-probabilities: the one that was drawn, and then the likeliest.
@@ -56,16 +56,17 @@ def ranked(logits: Tensor, drawn: int, count: int) -> Ranked:
     return tuple(zip(tokens, log_probs[tokens].tolist(), strict=True))
 
 
-def require_room(model: Model, prompt: Tokens) -> None:
-    if (context := model.encoder.context) and len(prompt) > context:
+def require_room(encoder: Encoder, prompt: Tokens) -> None:
+    if (context := encoder.context) and len(prompt) > context:
         raise InputError(f"A prompt has {len(prompt):,} tokens, but the context holds {context:,}.")
     if not prompt:
         raise InputError("A prompt is empty.")
 
 
-def ended(model: Model, prompt: Tokens, tokens: Tokens, sampling: Sampling) -> Continuation | None:
-    encoder = model.encoder
-    if tokens[-1] in model.end_tokens:
+def ended(
+    encoder: Encoder, end_tokens: Set[int], prompt: Tokens, tokens: Tokens, sampling: Sampling
+) -> Continuation | None:
+    if tokens[-1] in end_tokens:
         return Continuation(tokens, encoder.decode_after(prompt, tokens[:-1]), finished=True)
     room = (encoder.context or inf) - len(prompt) - sampling.spare_context + 1
     is_full = len(tokens) >= min(sampling.most_tokens, room)

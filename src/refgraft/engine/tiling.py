@@ -30,7 +30,7 @@ class TiledMask(Tensor):
     ) -> Any:
         if func is scaled_dot_product_attention and len(args) == 3:
             return _attend(*args, **kwargs)
-        return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
+        return Tensor.__torch_function__(func, (Tensor,), args, kwargs)  # type: ignore[no-untyped-call]
 
 
 def tiled(mask: Tensor, visible: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Which flags still stand when many checks are read together, by Bonferroni's correction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from refgraft.options.checking import CheckVerdict
@@ -22,7 +22,7 @@ def p_values_of(found: Findings, verdict: CheckVerdict, signs: Sequence[Sign]) -
     """For each finding that flags this check."""
     if verdict not in FLAGGING:
         return {}
-    tests = {
+    tests: dict[str, Callable[[], float]] = {
         "elicited": partial(_over_the_score, found, "elicited", SMALLEST_SHORTFALL),
         "recognised": partial(_over_the_score, found, "recognised", SMALLEST_RECOGNISED_SHORTFALL),
         "answer_lost": partial(_over_the_score, found, "early_exit", SMALLEST_SHORTFALL),

@@ -8,7 +8,7 @@ from pydantic import Field
 from refgraft.options.calibration import Group
 from refgraft.results.headline import SHARE, Figure
 from refgraft.results.records import ModelRecord, Outcome, Record, library_versions
-from refgraft.results.statistics import Interval, Marks, accuracy_interval
+from refgraft.results.statistics import Interval, accuracy_interval
 from refgraft.results.verdict import SMALLEST_GAP
 
 
@@ -32,7 +32,7 @@ class Rate(Record):
     interval: Interval
 
     @classmethod
-    def of(cls, marks: Marks) -> Self | None:
+    def of(cls, marks: Sequence[bool]) -> Self | None:
         if not marks:
             return None
         return cls(count=sum(marks), total=len(marks), interval=accuracy_interval(marks))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from refgraft._util.progress import stage
@@ -174,7 +174,7 @@ class VllmDecoder:
         self._running: dict[str, _Asked] = {}
 
     def add(self, prompt: Tokens, edit: Edit | None = None) -> int:
-        require_room(self._model, prompt)
+        require_room(self._model.encoder, prompt)
         asked = _Asked(next(self._numbers), prompt, edit)
         self._waiting.setdefault(id(edit), deque()).append(asked)
         return asked.number
@@ -184,7 +184,7 @@ class VllmDecoder:
         return not self._waiting and not self._running
 
     def step(self) -> dict[int, Continuation]:
-        edit = next(iter(self._running.values() or next(iter(self._waiting.values())))).edit
+        edit = next(chain(self._running.values(), *self._waiting.values())).edit
         self._engine.apply(edit)
         for asked in self._waiting.pop(id(edit), ()):
             self._running[self._engine.submit(asked.prompt, **self._options(asked))] = asked
@@ -212,7 +212,8 @@ class VllmDecoder:
 
     def _continuation(self, prompt: Tokens, output: Any) -> Continuation:
         tokens = tuple(output.token_ids)
-        whole = ended(self._model, prompt, tokens, replace(self._sampling, most_tokens=len(tokens)))
+        as_full = replace(self._sampling, most_tokens=len(tokens))
+        whole = ended(self._model.encoder, self._model.end_tokens, prompt, tokens, as_full)
         assert whole is not None
         steps = zip(tokens, output.logprobs or (), strict=False)
         return replace(whole, log_probs=tuple(self._ranked(*step) for step in steps))

@@ -21,7 +21,7 @@ def engine_arguments(source: Source) -> dict[str, Any]:
     """Refuses a model that vLLM would not run as transformers does."""
     require_readable(source.architecture)
     record = source.record
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": record.name,
         "revision": record.revision,
         "tokenizer_revision": record.revision,

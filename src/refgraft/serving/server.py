@@ -19,13 +19,13 @@ def server_command(
 ) -> list[str]:
     """Requests give `name` as their model. `others` are vLLM's own flags."""
     arguments = engine_arguments(source) | {"host": host, "port": port, "served_model_name": name}
-    model = arguments.pop("model")
+    model = str(arguments.pop("model"))
     for adapter in source.peft_adapters:
         # vLLM serves the base too, which must not be taken for the model.
         arguments["served_model_name"] = "without-the-adapter"
         arguments["lora_modules"] = {"name": name, "path": str(adapter.folder.absolute())}
-        if source.record.template_from:
-            arguments["chat_template"] = source.encoder.template.record.text
+        if source.record.template_from and (template := source.encoder.template.record):
+            arguments["chat_template"] = template.text
     if graft is not None:
         edit, file = Graft.load(graft), graft_file(graft).absolute()
         edit.axis.check_fits(source.depth, source.width)
