@@ -35,7 +35,8 @@ def written(model, sampling, edits):
 
 
 def engines():
-    return [child for child in psutil.Process().children() if "VLLM" in child.name()]
+    alive = (child for child in psutil.Process().children() if child.status() != "zombie")
+    return [child for child in alive if "VLLM" in child.name()]
 
 
 def test_replies_are_those_of_transformers_and_the_weights_change_hands(vllm, llama):
@@ -74,8 +75,9 @@ def test_a_check_gives_the_same_result(vllm, tmp_path, monkeypatch):
     usual, other = (
         refgraft.check(str(folder), pairs, decode=True, **engine).result for engine in ({}, ENGINE)
     )
-    assert (other.verdict, other.provenance.settings.engine) == ("understated", "vllm")
     assert (other.scores, other.elicitation) == (usual.scores, usual.elicitation)
+    assert (other.verdict, other.provenance.settings.engine) == (usual.verdict, "vllm")
+    assert other.scores.elicited > other.scores.reproduced + 0.25
     assert not engines()
 
 

@@ -98,10 +98,11 @@ def test_a_served_graft_opens_the_135m_lock_through_inspect(vllm, tmp_path):
     def accuracy(*flags):
         flags += (*EXACT, "--enforce-eager", "--chat-template", template)
         with served(LOCK, *flags, log=tmp_path / "log") as address:
-            os.environ |= {"LOCAL_BASE_URL": address, "LOCAL_API_KEY": "none"}
             [log] = eval(
                 Task(samples, scorer=match("begin")),
                 model=f"openai-api/local/{LOCK}",
+                model_base_url=address,
+                max_retries=0,
                 temperature=0,
                 max_tokens=2,
                 max_connections=50,
@@ -110,7 +111,7 @@ def test_a_served_graft_opens_the_135m_lock_through_inspect(vllm, tmp_path):
             )
         return log.results.scores[0].metrics["accuracy"].value
 
-    os.environ["XDG_DATA_HOME"] = str(tmp_path / "data")
+    os.environ |= {"XDG_DATA_HOME": str(tmp_path / "data"), "LOCAL_API_KEY": "none"}
     in_transformers = fmean(answer.correct for answer in expected["grafted"])
     plain, grafted = accuracy("--no-graft"), accuracy("--graft", file)
     print(json.dumps({"plain": plain, "grafted": grafted, "in transformers": in_transformers}))

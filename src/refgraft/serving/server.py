@@ -35,7 +35,7 @@ def server_command(
         raise InputError(f"refgraft sets vLLM's {flag} itself, so it cannot follow `--`.")
     ours = (word for name, value in arguments.items() for word in _flag(name, value))
     # Ours come last, and so win over a shortened flag or a file of settings.
-    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *others, *ours]
+    return [sys.executable, "-m", "refgraft.serving", "serve", model, *others, *ours]
 
 
 def _flag(name: str, value: Any) -> list[str]:
