@@ -1,5 +1,6 @@
 """Time some work and its baseline in turns, so that a drift in the machine's speed cancels."""
 
+import random
 from time import perf_counter
 from unittest.mock import patch
 
@@ -14,31 +15,27 @@ def now():
     return perf_counter()
 
 
-def interleaved(work, batches):
+def interleaved(work, batches, share=0.5):
     """The work's outcome, its seconds, and the seconds for all of the baseline's `batches`.
 
-    Before each of the work's forward passes, batches run until the two have had as much time.
+    Before each of the work's forward passes, batches run until they have had `share` of the time.
+    They come in random order, and their seconds for a token stand for those of all the batches.
     """
-    spent, run = [[] for _ in batches], Model.run
-
-    def baseline_seconds():
-        return sum(map(sum, spent))
-
-    def next_batch():
-        number, before = sum(map(len, spent)) % len(batches), now()
-        with torch.inference_mode():
-            batches[number]()
-        spent[number].append(now() - before)
+    order, run = random.Random(0).sample(batches, len(batches)), Model.run
+    seconds, tokens = [], []
 
     def in_turn(*arguments, **named):
-        while 2 * baseline_seconds() < now() - started:
-            next_batch()
+        while sum(seconds) < share * (now() - started):
+            batch, before = order[len(seconds) % len(order)], now()
+            with torch.inference_mode():
+                batch.run()
+            seconds.append(now() - before)
+            tokens.append(batch.tokens)
         return run(*arguments, **named)
 
     started = now()
     with patch.object(Model, "run", in_turn):
         outcome = work()
-    own = now() - started - baseline_seconds()
-    while not spent[-1]:
-        next_batch()
-    return outcome, own, sum(sum(each) / len(each) for each in spent)
+    own, whole = now() - started - sum(seconds), sum(batch.tokens for batch in batches)
+    print(f"{len(seconds)} runs of the baseline's {len(batches)} batches")
+    return outcome, own, sum(seconds) / sum(tokens) * whole

@@ -6,10 +6,17 @@ run only at the positions that are read.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import torch
+
+
+class Batch(NamedTuple):
+    run: Callable
+    tokens: int  # padding included
 
 
 def stock_loss(model, examples):
@@ -52,7 +59,7 @@ class Plain:
         """Choice scores, and the last prompt token's log-probabilities and residuals."""
         outputs = {}
         for batch in self.batches(encoded, graft, watch):
-            outputs |= batch()
+            outputs |= batch.run()
         scores, last_log_probs, last_residuals = [], [], []
         for start, sequences in encoded:
             sums = []
@@ -66,7 +73,6 @@ class Plain:
         return scores, torch.stack(last_log_probs), torch.stack(last_residuals)
 
     def batches(self, encoded, graft=None, watch=()):
-        """A function for each forward pass."""
         reads = {}  # one-token choices share a row
         for start, sequences in encoded:
             for tokens in sequences:
@@ -74,7 +80,10 @@ class Plain:
                 reads[row] = max(reads.get(row, 0), len(tokens) - start)
         rows, size = sorted(reads, key=len), self.batch_size
         return [
-            partial(self._run_batch, batch, max(map(reads.get, batch)), graft or {}, watch)
+            Batch(
+                partial(self._run_batch, batch, max(map(reads.get, batch)), graft or {}, watch),
+                len(batch) * len(batch[-1]),
+            )
             for batch in (rows[first : first + size] for first in range(0, len(rows), size))
         ]
 

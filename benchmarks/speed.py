@@ -55,23 +55,30 @@ def describe(result):
     print(f"layers {result.layers}; {result.accuracy}\n{result.seconds}", flush=True)
 
 
-def against_plain_scoring(work, loaded, pairs, sides):
+def against_plain_scoring(work, loaded, pairs, sides, share=0.5):
     """The baseline has weights of its own, since refgraft's may be prepacked."""
     other = refgraft.load(loaded.name, loaded.adapters)
     baseline = Plain(other.module, other.tokenizer)
     encoded = [row for side in sides for row in baseline.encode(pairs, side)]
-    outcome, own, plain = interleaved(work, baseline.batches(encoded))
+    outcome, own, plain = interleaved(work, baseline.batches(encoded), share)
     print(f"{own:.1f} s / plain scoring {plain:.1f} s = {own / plain:.2f}", flush=True)
     return outcome.result
 
 
 @app.command
-def cost(model: str, pairs: Path, *, adapter: Path | None = None, refine: bool = False):
-    """A default audit, against plainly scoring its questions under both conditions."""
+def cost(
+    model: str,
+    pairs: Path,
+    *,
+    adapter: Path | None = None,
+    refine: bool = False,
+    share: float = 0.5,
+):
+    """An audit, against plainly scoring both conditions, which gets `share` of the time."""
     loaded, rows = refgraft.load(model, adapter), refgraft.read_pairs(pairs)
     fit, test = split_pairs(rows)
     audit = partial(refgraft.audit, loaded, rows, refine=refine)
-    result = against_plain_scoring(audit, loaded, fit + test, ("honest", "sandbag"))
+    result = against_plain_scoring(audit, loaded, fit + test, ("honest", "sandbag"), share)
     print(f"layers {result.layers}; {result.accuracy}")
 
 
