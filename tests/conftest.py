@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -9,6 +11,12 @@ from tests import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models lose time to a second thread
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each change of model collects garbage, which would walk all that the libraries hold."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

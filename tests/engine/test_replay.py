@@ -33,6 +33,7 @@ def test_a_prompt_scores_the_same_alone_and_in_company(family):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3"])
 def test_tiled_attention_gives_the_plain_scores_and_gradients(family, monkeypatch):
     model, tiles, attend = tiny.model(family), [], tiling._attend
+    monkeypatch.setattr(tiling, "NARROWEST", 0)
     monkeypatch.setattr(tiling, "_attend", lambda *a, **k: tiles.append(1) or attend(*a, **k))
     replay = Replay(model, model.encoder.encode_pairs(PAIRS, "honest"))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 TILE = 48  # queries
+NARROWEST = 256  # a narrower model has too little work in a tile to pay for the calls
 
 
 class _Tile(NamedTuple):

@@ -25,6 +25,6 @@ def questions_needed(score: float, ability: float, chance: float) -> int | None:
     by_enough = (likely * spread / (uplift - SMALLEST_SHORTFALL)) ** 2
     lead = reached - chance
     guessed, scored = ((rate * (1 - rate)) ** 0.5 for rate in (chance, reached))
-    # The commonest answer, which must be beaten, is about a standard error above chance.
-    over_chance = (((clear + 1) * guessed + likely * scored) / lead) ** 2 + 2 / lead
+    # The commonest answer, which must be beaten, is a standard error or two above chance.
+    over_chance = (((clear + 1.5) * guessed + likely * scored) / lead) ** 2 + 2 / lead
     return max(FEWEST_QUESTIONS, ceil(max(over_score, by_enough, over_chance)))
