@@ -16,6 +16,7 @@ torch.set_num_threads(1)  # tiny models lose time to a second thread
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """Each change of model collects garbage, which would walk all that the libraries hold."""
+    gc.collect()
     gc.freeze()
 
 

@@ -83,11 +83,12 @@ def test_an_audit_fails_on_its_verdict(gated, task, run, tmp_path, no_drawing):
 
 
 def test_the_questions_needed_are_said_with_no_weights(fleet, run, monkeypatch):
-    monkeypatch.delattr(loading, "load_source")
+    monkeypatch.setattr(loading, "load_source", lambda _: pytest.fail("weights were loaded"))
     check = ("check", "late", "--task", "first.jsonl", "--dry-run", "--expected")
     status, _, said = run(*check, 0.8)
     assert status == 0
     needed = questions_needed(0.4, 0.8, 0.25)
-    assert f"0.40 hides an ability of 0.80, a check needs about {needed} questions. 60 is e" in said
+    assert f"0.40 hides an ability of 0.80, a check needs about {needed} questions." in said
+    assert "60 is enough" in said
     assert "60 is too few" in said
     assert run(*check, 80)[0] == 2

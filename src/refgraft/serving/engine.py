@@ -13,7 +13,7 @@ from typing import Any
 
 from refgraft._util.progress import stage
 from refgraft.blocks import Edit
-from refgraft.engine.loading import load_source
+from refgraft.engine import loading
 from refgraft.engine.model import Model
 from refgraft.engine.sampling import Continuation, Ranked, Sampling, ended, require_room
 from refgraft.engine.sources import Source
@@ -143,7 +143,7 @@ class Vllm:
     def _start(self) -> None:
         from vllm import EngineArgs, LLMEngine
 
-        self.model.set_aside(partial(load_source, self._source))
+        self.model.set_aside(partial(loading.load_source, self._source))
         with stage("Starting vLLM"), _explained("vLLM did not start"):
             arguments = EngineArgs(**self._arguments)
             self._engine = LLMEngine.from_engine_args(arguments, enable_multiprocessing=True)
