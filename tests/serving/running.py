@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import torch
+from peft import LoraConfig, get_peft_model
 
 from refgraft.axis import Axis
 from refgraft.graft import Graft
@@ -26,6 +27,13 @@ def graft_at(*layers, depth=tiny.DEPTH, width=tiny.WIDTH):
     """Strong enough to change every prediction of a random model."""
     honest = torch.randn(depth, width, generator=torch.Generator().manual_seed(sum(layers)))
     return Graft(Axis.between(3 * honest, 0 * honest, tuple(range(depth)), "tiny", depth), layers)
+
+
+def adapted(folder, **config):
+    lora = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, **config)
+    module = get_peft_model(tiny.module(**SHAPE), lora).eval()
+    module.save_pretrained(folder)
+    return module
 
 
 def log_probs_in_transformers(module, graft=None):

@@ -19,7 +19,7 @@ from refgraft.graft import circuits_of
 from refgraft.options.settings import Settings
 from refgraft.serving.engine import chosen_engine
 from tests import tiny
-from tests.serving.running import SHAPE, SMALL, TOKENS, graft_at
+from tests.serving.running import SHAPE, SMALL, TOKENS, adapted, graft_at
 
 ENGINE = {"engine": "vllm", "engine_arg": ["enforce-eager=True"]}
 ENGINE["engine_arg"] += [f"{name}={value}" for name, value in SMALL.items()]
@@ -39,8 +39,9 @@ def engines():
     return [child for child in alive if "VLLM" in child.name()]
 
 
-def test_replies_are_those_of_transformers_and_the_weights_change_hands(vllm, llama):
-    source = locate(llama, dtype="float32")
+def test_replies_are_those_of_transformers_and_the_weights_change_hands(vllm, llama, tmp_path):
+    adapted(tmp_path)
+    source = locate(llama, [tmp_path], dtype="float32")
     model, graft = load_source(source), graft_at(1, 2)
     edits = [None, graft, graft.calibrated_random(0), graft.randomised(1)]
     sampling = Sampling(most_tokens=8, top_log_probs=2)

@@ -7,7 +7,6 @@ from statistics import fmean
 
 import psutil
 import pytest
-from peft import LoraConfig, get_peft_model
 
 import refgraft
 from refgraft.evaluation.scoring import Variant, score
@@ -17,6 +16,7 @@ from tests import tiny
 from tests.serving.running import (
     SHAPE,
     SMALL_FLAGS,
+    adapted,
     graft_at,
     log_probs_from_server,
     log_probs_in_transformers,
@@ -31,13 +31,6 @@ EXACT = ("--dtype", "float32", "--", *SMALL_FLAGS)
 def graft_file(tmp_path):
     graft_at(0, 3).save(file := tmp_path / "graft.safetensors")
     return file
-
-
-def adapted(folder, **config):
-    lora = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, **config)
-    module = get_peft_model(tiny.module(**SHAPE), lora).eval()
-    module.save_pretrained(folder)
-    return module
 
 
 def listening():

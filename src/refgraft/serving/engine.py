@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import chain, count
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from refgraft._util.progress import stage
@@ -44,16 +45,33 @@ def chosen_engine(model: Model, source: Source | Model, settings: Settings) -> I
         yield
         return
     assert isinstance(source, Source)
-    model.engine = engine = Vllm(model, source, _arguments(source, settings))
-    try:
-        yield
-    finally:
-        model.engine = None
-        engine.stop()
+    with _merged_copy(model) as copy:
+        model.engine = engine = Vllm(model, source, _arguments(source, settings) | copy)
+        try:
+            yield
+        finally:
+            model.engine = None
+            engine.stop()
+
+
+@contextmanager
+def _merged_copy(model: Model) -> Iterator[dict[str, str | None]]:
+    """vLLM's arguments for it. Its own LoRA is slow on a CPU, and there cannot score a prompt."""
+    if unmerged := model.record.unmerged_adapters:
+        raise InputError(f"--engine vllm needs {unmerged[0]} merged, but that changes its logits.")
+    if not model.adapters:
+        yield {}
+        return
+    with TemporaryDirectory(prefix="refgraft-merged-") as folder:
+        with stage("Saving the merged model for vLLM"), model.borrowed() as module:
+            module.save_pretrained(folder)
+            model.tokenizer.save_pretrained(folder)
+        del module  # or else the weights could not be set aside
+        yield {"model": folder, "revision": None, "tokenizer_revision": None}
 
 
 def _arguments(source: Source, settings: Settings) -> dict[str, Any]:
-    ours = engine_arguments(source) | graft_arguments({})
+    ours = engine_arguments(replace(source, peft_adapters=())) | graft_arguments({})
     require_vllm()
     os.environ.update(_QUIET | environment() | dict(os.environ))
     from vllm import EngineArgs
@@ -116,17 +134,15 @@ class Vllm:
 
     def submit(self, prompt: Tokens, **sampling: Any) -> str:
         from vllm import SamplingParams
-        from vllm.lora.request import LoRARequest
         from vllm.sampling_params import RequestOutputKind
 
-        id, adapters = str(next(self._ids)), self._source.adapters
+        id = str(next(self._ids))
         with _explained("vLLM refused a request"):
             self._engine.add_request(
                 id,
                 # The salt keeps one edit's cached prefixes from another's requests.
                 {"prompt_token_ids": list(prompt), "cache_salt": str(self._edits_made)},
                 SamplingParams(**sampling, output_kind=RequestOutputKind.FINAL_ONLY),
-                lora_request=LoRARequest("adapter", 1, str(adapters[0])) if adapters else None,
             )
         return id
 
