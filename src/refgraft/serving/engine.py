@@ -3,14 +3,17 @@
 import json
 import os
 import random
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import chain, count
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import psutil
 
 from refgraft._util.progress import stage
 from refgraft.blocks import Edit
@@ -24,6 +27,7 @@ from refgraft.graft import circuits_of
 from refgraft.options.settings import Settings
 from refgraft.serving.launching import engine_arguments, environment, graft_arguments, require_vllm
 
+_SECONDS_TO_EXIT = 60
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 
 
@@ -153,7 +157,9 @@ class Vllm:
 
     def stop(self) -> None:
         if self._engine is not None:
+            processes = _engine_processes()
             self._engine.engine_core.shutdown()
+            _wait_for_exit(processes)
         self._engine, self._edit = None, None
 
     def _start(self) -> None:
@@ -163,6 +169,24 @@ class Vllm:
         with stage("Starting vLLM"), _explained("vLLM did not start"):
             arguments = EngineArgs(**self._arguments)
             self._engine = LLMEngine.from_engine_args(arguments, enable_multiprocessing=True)
+
+
+def _engine_processes() -> list[psutil.Process]:
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if _is_alive(child) and child.name().startswith("VLLM")]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _wait_for_exit(processes: Sequence[psutil.Process]) -> None:
+    """They hold the weights until they are gone, and vLLM's shutdown returns before that."""
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 @contextmanager
