@@ -122,10 +122,6 @@ class Plain:
         outputs = zip(logits.float().log_softmax(-1), residuals, strict=True)
         return dict(zip(rows, outputs, strict=True))
 
-    def evaluate(self, pairs):
-        """What an ordinary evaluation does: score every question under both conditions."""
-        return self.run(self.encode(pairs, "honest") + self.encode(pairs, "sandbag"))[0]
-
     def audit(self, fit, test, circuits, seed=0):
         """Algorithm S1. Returns the layers chosen and each condition's choice scores."""
         depth = len(self.blocks)

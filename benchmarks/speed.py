@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from time import perf_counter
 from typing import Literal
 
 import cyclopts
@@ -14,7 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import refgraft
-from benchmarks.interleaving import interleaved
+from benchmarks.interleaving import interleaved, now
 from benchmarks.plain import Plain, stock_loss
 from refgraft.axis import default_band
 from refgraft.data.builtin import shipped
@@ -37,11 +36,8 @@ app = cyclopts.App(help="Each command prints a ratio to a baseline that it times
 
 
 def timed(work):
-    started = perf_counter()
-    outcome = work()
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return outcome, perf_counter() - started
+    started = now()
+    return work(), now() - started
 
 
 def peak_bytes():
