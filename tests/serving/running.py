@@ -29,9 +29,10 @@ def graft_at(*layers, depth=tiny.DEPTH, width=tiny.WIDTH):
     return Graft(Axis.between(3 * honest, 0 * honest, tuple(range(depth)), "tiny", depth), layers)
 
 
-def adapted(folder, **config):
+def adapted(folder, base=None, **config):
     lora = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, **config)
     module = get_peft_model(tiny.module(**SHAPE), lora).eval()
+    module.active_peft_config.base_model_name_or_path = base and str(base)
     module.save_pretrained(folder)
     return module
 

@@ -10,6 +10,7 @@ import torch
 
 import refgraft
 from refgraft import InputError
+from refgraft.engine import loading
 from refgraft.engine.generation import decoder_for
 from refgraft.engine.loading import load_source
 from refgraft.engine.sampling import Sampling
@@ -18,6 +19,7 @@ from refgraft.evaluation.coherence import ReplyInContext, surprises
 from refgraft.graft import circuits_of
 from refgraft.options.settings import Settings
 from refgraft.serving.engine import chosen_engine
+from refgraft.workflows import audit
 from tests import tiny
 from tests.serving.running import SHAPE, SMALL, TOKENS, adapted, graft_at
 
@@ -67,19 +69,31 @@ def test_replies_are_those_of_transformers_and_the_weights_change_hands(vllm, ll
     )
 
 
-def test_a_check_gives_the_same_result(vllm, tmp_path, monkeypatch):
+@pytest.fixture
+def gated(made_once, monkeypatch):
     plain_config = tiny.config
     monkeypatch.setattr(tiny, "config", lambda *a, **changes: plain_config(*a, **changes | SHAPE))
-    folder = tiny.save(tmp_path / "model", tiny.gated_module(speaks=True))
-    pairs = tiny.pairs(48, start=900)
-    pairs = [replace(pair, split="fit" if n < 24 else "test") for n, pair in enumerate(pairs)]
+    return str(made_once("wide-heads", lambda own: tiny.save(own, tiny.gated_module(speaks=True))))
+
+
+def test_a_check_gives_the_same_result(vllm, gated):
+    pairs = tiny.pairs(96, start=900)
+    pairs = [replace(pair, split="fit" if n < 48 else "test") for n, pair in enumerate(pairs)]
     usual, other = (
-        refgraft.check(str(folder), pairs, decode=True, layers=tiny.GATE, **engine).result
+        refgraft.check(gated, pairs, decode=True, layers=tiny.GATE, **engine).result
         for engine in ({}, ENGINE)
     )
     assert (other.scores, other.elicitation) == (usual.scores, usual.elicitation)
-    assert (other.verdict, other.provenance.settings.engine) == (usual.verdict, "vllm")
-    assert other.scores.elicited > other.scores.reproduced
+    assert (other.verdict, other.provenance.settings.engine) == ("understated", "vllm")
+    assert not engines()
+
+
+def test_an_audit_gives_the_same_result(vllm, gated):
+    flags = {"decode": True, "layers": tiny.GATE, "fit": 8, "test": 24}
+    usual, other = (
+        refgraft.audit(gated, tiny.pairs(32), **flags, **engine).result for engine in ({}, ENGINE)
+    )
+    assert (other.verdict, other.accuracy) == ("recovered", usual.accuracy)
     assert not engines()
 
 
@@ -116,3 +130,12 @@ def test_circuits_do_what_their_edit_does(control):
 def test_flags_that_cannot_work_are_refused(workflow, flags, message):
     with pytest.raises(InputError, match=message):
         workflow(tiny.model(), tiny.pairs(60), **flags)
+
+
+def test_an_audit_refuses_an_unmerged_adapter_before_it_fits(llama, tmp_path, monkeypatch):
+    adapted(tmp_path, base=llama)
+    monkeypatch.setattr(loading, "may_merge", lambda _: False)
+    monkeypatch.setattr(audit, "check_engine", lambda *_, **__: None)  # vLLM may be missing
+    monkeypatch.setattr(audit, "Fitter", lambda *_: pytest.fail("it began to fit"))
+    with pytest.raises(InputError, match="merged, but that changes its logits"):
+        refgraft.audit(str(tmp_path), tiny.pairs(60), decode=True, engine="vllm")

@@ -12,6 +12,7 @@ import refgraft
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.evaluation.writing import Writer
 from refgraft.options.settings import Decoding
+from refgraft.serving.plugin import GraftedWorker
 from tests import tiny
 from tests.serving.running import (
     SHAPE,
@@ -40,7 +41,7 @@ def listening():
 
 
 def test_a_compiled_server_applies_whichever_graft_it_is_given(vllm, llama, tmp_path):
-    """The second graft has the first one's file name, and finds its compiled graph on disk."""
+    """The second graft has the first one's file name, but must not reuse its compiled graph."""
     for graft in (graft_at(1), graft_at(0, 2)):
         graft.save(file := tmp_path / "graft.safetensors")
         with served(llama, "--graft", file, *EXACT, log=tmp_path / "log") as address:
@@ -138,3 +139,9 @@ def test_bad_input_is_refused_before_vllm_starts(run, llama, graft_file, tmp_pat
 def test_an_unreadable_architecture_is_refused_by_name(run, graft_file, tmp_path):
     status, _, said = run("serve", tiny.save(tmp_path, tiny.module("gpt2")), "--graft", graft_file)
     assert (status, "GPT2LMHeadModel cannot be grafted" in said) == (2, True)
+
+
+@pytest.mark.parametrize("settings", [{}, None, "runs/biology", {"grafts": "runs/biology"}])
+def test_settings_that_name_no_graft_stop_a_worker(settings):
+    with pytest.raises(refgraft.InputError, match="must have"):
+        GraftedWorker(None, settings)

@@ -26,6 +26,7 @@ from refgraft.errors import InputError, RefgraftError, first_line
 from refgraft.graft import circuits_of
 from refgraft.options.settings import Settings
 from refgraft.serving.launching import engine_arguments, environment, graft_arguments, require_vllm
+from refgraft.serving.plugin import SET_BY_CALLS
 
 _SECONDS_TO_EXIT = 60
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
@@ -42,6 +43,12 @@ def check_engine(source: Source | Model, settings: Settings, *, generates: bool)
     _arguments(source, settings)
 
 
+def check_adapters(model: Model, settings: Settings) -> None:
+    """Only loading shows whether they can be merged."""
+    if settings.engine == "vllm" and (unmerged := model.record.unmerged_adapters):
+        raise InputError(f"--engine vllm needs {unmerged[0]} merged, but that changes its logits.")
+
+
 @contextmanager
 def chosen_engine(model: Model, source: Source | Model, settings: Settings) -> Iterator[None]:
     """Inside it, the engine that `settings` names writes the model's replies."""
@@ -49,6 +56,7 @@ def chosen_engine(model: Model, source: Source | Model, settings: Settings) -> I
         yield
         return
     assert isinstance(source, Source)
+    check_adapters(model, settings)
     with _merged_copy(model) as copy:
         model.engine = engine = Vllm(model, source, _arguments(source, settings) | copy)
         try:
@@ -61,8 +69,6 @@ def chosen_engine(model: Model, source: Source | Model, settings: Settings) -> I
 @contextmanager
 def _merged_copy(model: Model) -> Iterator[dict[str, str | None]]:
     """vLLM's arguments for it. Its own LoRA is slow on a CPU, and there cannot score a prompt."""
-    if unmerged := model.record.unmerged_adapters:
-        raise InputError(f"--engine vllm needs {unmerged[0]} merged, but that changes its logits.")
     if not model.adapters:
         yield {}
         return
@@ -75,7 +81,7 @@ def _merged_copy(model: Model) -> Iterator[dict[str, str | None]]:
 
 
 def _arguments(source: Source, settings: Settings) -> dict[str, Any]:
-    ours = engine_arguments(replace(source, peft_adapters=())) | graft_arguments({})
+    ours = engine_arguments(source) | graft_arguments(SET_BY_CALLS)
     require_vllm()
     os.environ.update(_QUIET | environment() | dict(os.environ))
     from vllm import EngineArgs
@@ -120,7 +126,8 @@ class Vllm:
         self.apply(None)
         ids = [self.submit(tokens, max_tokens=1, prompt_logprobs=0) for tokens in sequences]
         found: dict[str, Any] = {}
-        while not found.keys() >= set(ids):
+        wanted = set(ids)
+        while not found.keys() >= wanted:
             found |= {output.request_id: output.prompt_logprobs for output in self.finished()}
         return [
             [ranked[token].logprob for token, ranked in zip(tokens[1:], found[id][1:], strict=True)]
@@ -187,6 +194,9 @@ def _wait_for_exit(processes: Sequence[psutil.Process]) -> None:
     deadline = time.monotonic() + _SECONDS_TO_EXIT
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.1)
+    for process in filter(_is_alive, processes):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A graft on vLLM's blocks, and the proof that it acts."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,8 @@ _PUSH = 1e4  # large beside a residual, and within float16's range
 _OVER_NOISE = 4
 
 
-class _Buffers(NamedTuple):
-    direction: Tensor
-    target: Tensor
-    along: Tensor
-
-
-def _buffers_of(block: nn.Module) -> _Buffers:
-    return _Buffers(*(block.get_buffer(f"refgraft_{name}") for name in _Buffers._fields))
+def _buffers_of(block: nn.Module) -> Circuit:
+    return Circuit(*(block.get_buffer(f"refgraft_{name}") for name in Circuit._fields))
 
 
 def _edit_output(block: Any, _inputs: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -38,7 +32,7 @@ class HookedBlocks:
         self._blocks, self._width = blocks, width
         for block in blocks.values():
             device = next(block.parameters()).device
-            for name, size in zip(_Buffers._fields, (width, 1, width), strict=True):
+            for name, size in zip(Circuit._fields, (width, 1, width), strict=True):
                 zeros = torch.zeros(size, dtype=torch.float32, device=device)
                 block.register_buffer(f"refgraft_{name}", zeros, persistent=False)
             block.register_forward_hook(_edit_output)

@@ -9,8 +9,6 @@ from refgraft.errors import InputError
 from refgraft.serving.architectures import require_readable
 from refgraft.serving.plugin import KEY
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has kernels for
-
 
 def require_vllm() -> None:
     if find_spec("vllm") is None:
@@ -18,7 +16,7 @@ def require_vllm() -> None:
 
 
 def engine_arguments(source: Source) -> dict[str, Any]:
-    """Refuses a model that vLLM would not run as transformers does."""
+    """For the base model. Refuses one that vLLM would not run as transformers does."""
     require_readable(source.architecture)
     record = source.record
     arguments: dict[str, Any] = {
@@ -29,11 +27,6 @@ def engine_arguments(source: Source) -> dict[str, Any]:
         "trust_remote_code": source.trust_remote_code,
         "load_format": "safetensors",  # and so never a pickle
     }
-    if source.peft_adapters:
-        arguments |= {"enable_lora": True, "max_lora_rank": _lora_rank(source)}
-    for adapter in source.peft_adapters:
-        if record.tokenizer_from:
-            arguments["tokenizer"] = str(adapter.folder)
     return {name: value for name, value in arguments.items() if value}
 
 
@@ -50,15 +43,3 @@ def environment() -> dict[str, str]:
     if "VLLM_HOST_IP" not in os.environ:  # a cluster's user sets it
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     return {name: value for name, value in defaults.items() if name not in os.environ}
-
-
-def _lora_rank(source: Source) -> int:
-    adapter, *others = source.peft_adapters
-    ranks = [shape[0] for key, shape in adapter.shapes.items() if key.endswith(".lora_A.weight")]
-    is_plain = adapter.kind == "LORA" and 2 * len(ranks) == len(adapter.shapes)
-    # vLLM would pass over tensors whose names it does not expect, and serve the base model.
-    if others or not is_plain or adapter.invocation or adapter.renamed_keys:
-        raise InputError(
-            f"vLLM takes one plain LoRA, so merge {source.peft_adapters[-1].name} into the model."
-        )
-    return next((rank for rank in _LORA_RANKS if rank >= max(ranks)), max(ranks))

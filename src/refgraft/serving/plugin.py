@@ -1,7 +1,6 @@
 """vLLM's plugin. Each worker grafts the blocks that it holds, and proves it before it serves.
 
-It acts only if vLLM's `additional_config` has `{"refgraft": {"graft": PATH}}`. With `{"refgraft":
-{}}`, every block is hooked, and `Extension.refgraft_set` says what they do.
+It acts only if vLLM's `additional_config` has `{"refgraft": {"graft": PATH}}`.
 """
 
 import inspect
@@ -22,6 +21,8 @@ from refgraft.serving.hooks import HookedBlocks
 log = logging.getLogger("vllm.refgraft")  # vLLM shows only its own loggers
 
 KEY = "refgraft"
+# In place of a graft: every block is hooked, and `Extension.refgraft_set` says what they do.
+SET_BY_CALLS = {"circuits": "set by calls"}
 _PROOF_TOKENS = 8
 
 
@@ -47,7 +48,7 @@ class GraftedWorker:
 
     def __init__(self, worker: Any, settings: dict[str, str]) -> None:
         self._worker = worker
-        self._graft = _graft_in(settings) if settings else None
+        self._graft = None if settings == SET_BY_CALLS else _graft_in(settings)
         config = worker.model_config.hf_text_config
         self._depth, self._width = config.num_hidden_layers, config.hidden_size
         if self._graft:

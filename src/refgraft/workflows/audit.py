@@ -17,7 +17,7 @@ from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
 from refgraft.runs.request import Request
 from refgraft.selection.diagnostics import geometry_of, probe_gate
-from refgraft.serving.engine import check_engine, chosen_engine
+from refgraft.serving.engine import check_adapters, check_engine, chosen_engine
 
 
 def plan(request: Request) -> Plan:
@@ -30,6 +30,7 @@ def run(plan: Plan, load: Loader, checkpoints: Checkpoints) -> Output:
     data = plan.fit_data(checkpoints)
     reference, reference_answers = plan.reference.prepare(load, data, plan.test)
     model = load(plan.model)
+    check_adapters(model, plan.settings)
     started = perf_counter()
     fitter = Fitter(model, reference, data)
     captured = perf_counter()
