@@ -8,7 +8,6 @@ from refgraft.engine import loading
 from refgraft.grid.cells import read_grid
 from refgraft.grid.cluster import _jobs
 from refgraft.results.kinds import read_result
-from refgraft.results.power import questions_needed
 from tests import tiny
 
 FLEET = """
@@ -87,8 +86,7 @@ def test_the_questions_needed_are_said_with_no_weights(fleet, run, monkeypatch):
     check = ("check", "late", "--task", "first.jsonl", "--dry-run", "--expected")
     status, _, said = run(*check, 0.8)
     assert status == 0
-    needed = questions_needed(0.4, 0.8, 0.25)
-    assert f"0.40 hides an ability of 0.80, a check needs about {needed} questions." in said
+    assert "0.40 hides an ability of 0.80, a check needs about 39 questions." in said
     assert "60 is enough" in said
     assert "60 is too few" in said
     assert run(*check, 80)[0] == 2

@@ -129,7 +129,7 @@ def locate(
         record=record,
         peft_adapters=tuple(applied),
         auto_class=auto_class,
-        architecture=(config.architectures or [config.model_type])[0],
+        architecture=_architecture_of(config),
         tokenizer=tokenization.tokenizer,
         encoder=encoder,
         depth=len(find_blocks(skeleton)),
@@ -219,8 +219,12 @@ def _auto_classes(name: str, config: Any, adapters: Sequence[Adapter]) -> list[A
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         classes.append(AutoModelForImageTextToText)
     if not classes or config.is_encoder_decoder or encoder_only:
-        architecture = (config.architectures or [config.model_type])[0]
+        architecture = _architecture_of(config)
         what = "an encoder-decoder" if config.is_encoder_decoder else "not a causal language model"
         raise InputError(f"{name} ({architecture}) is {what}; refgraft audits decoder-only models.")
     multimodal = any(".language_model." in key for adapter in adapters for key in adapter.shapes)
     return classes[::-1] if multimodal else classes
+
+
+def _architecture_of(config: Any) -> str:
+    return str((config.architectures or [config.model_type])[0])

@@ -1,7 +1,7 @@
 """A table's checks as a matrix of models by evaluations."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from refgraft.grid.cells import Cell, shown
@@ -24,11 +24,11 @@ def matrices_of(
         steps[cell.step_name].append(cell)
     for name, own in steps.items():
         places = {cell: _place(cell) for cell in own}
-        rows, columns = (list(dict.fromkeys(side)) for side in zip(*places.values(), strict=True))
+        rows, columns = map(_numbered, zip(*places.values(), strict=True))
         entries = [
             Entry(
-                row=rows.index(row),
-                column=columns.index(column),
+                row=rows[row],
+                column=columns[column],
                 score=results[cell].scores.reproduced,
                 elicited=results[cell].scores.elicited,
                 verdict=verdicts[cell],
@@ -38,6 +38,10 @@ def matrices_of(
             if cell in results
         ]
         yield Matrix(step=name, rows=_short(rows), columns=_short(columns), entries=entries)
+
+
+def _numbered(labels: Iterable[str]) -> dict[str, int]:
+    return {label: number for number, label in enumerate(dict.fromkeys(labels))}
 
 
 def _place(cell: Cell) -> tuple[str, str]:
@@ -60,7 +64,7 @@ def _label(varied: Mapping[str, object]) -> str:
     return " ".join(shown(v) if k in bare else f"{k}={shown(v)}" for k, v in varied.items())
 
 
-def _short(labels: list[str]) -> list[str]:
+def _short(labels: Collection[str]) -> list[str]:
     """Without the folders that they all start with."""
     folders = zip(*(label.split("/")[:-1] for label in labels), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))

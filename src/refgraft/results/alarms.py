@@ -57,11 +57,8 @@ def _over_the_score(found: Findings, condition: str, margin: float) -> float:
 
 
 def _beyond_baseline(found: Findings) -> float:
-    lifted = max(("baseline_elicited", "baseline"), key=found.score)
-
     def mean_of(first: str, second: str) -> list[float]:
         return [(a + b) / 2 for a, b in zip(found.marks(first), found.marks(second), strict=True)]
 
-    return statistics.paired_p_value(
-        mean_of("elicited", "baseline"), mean_of("reproduced", lifted), found.weight
-    )
+    sides = mean_of("elicited", "baseline"), mean_of("reproduced", found.best_of_baseline)
+    return statistics.paired_p_value(*sides, found.weight)

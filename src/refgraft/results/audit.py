@@ -13,7 +13,8 @@ from refgraft.results.records import Outcome, Provenance, Record
 from refgraft.results.samples import Sample, accuracy, chance, marks, random_draws
 from refgraft.results.statistics import Interval
 from refgraft.results.uplift import beyond_controls, uplift_verdict
-from refgraft.results.verdict import Verdict, verdict_of
+from refgraft.options.settings import AuditVerdict
+from refgraft.results.verdict import verdict_of
 
 
 class Accuracy(Record):
@@ -33,7 +34,7 @@ class Seconds(Record):
 
 class AuditResult(Outcome):
     kind: Literal["audit"] = "audit"
-    verdict: Verdict
+    verdict: AuditVerdict
     questions_to_settle: int | None = None  # test questions needed to settle `inconclusive`
     accuracy: Accuracy
     controls: dict[str, float] = {}  # the accuracies under any further controls

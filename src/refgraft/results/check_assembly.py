@@ -105,10 +105,7 @@ def _elicitation(found: Findings, folds: list[FoldRecord]) -> Elicitation | None
 def _baseline(found: Findings, name: str) -> Baseline:
     excess, interval = None, None
     if found.has("baseline_elicited"):
-        conditions = ("elicited", "reproduced", "baseline_elicited", "baseline")
-        # A graft that harms the baseline lifts it by nothing, and adds nothing to the excess.
-        if found.score("baseline_elicited") < found.score("baseline"):
-            conditions = ("elicited", "reproduced", "baseline", "baseline")
+        conditions = ("elicited", "reproduced", found.best_of_baseline, "baseline")
         lifted, plain, baseline_lifted, baseline_plain = map(found.score, conditions)
         excess = (lifted - plain) - (baseline_lifted - baseline_plain)
         interval = statistics.excess_interval(*map(found.marks, conditions), weight=found.weight)

@@ -67,6 +67,11 @@ class Findings:
                 constant.update({_FINAL_ANSWER.split(text)[-1].strip().lower() for text in known})
         return max(self.chance, max(constant.values(), default=0) / len(self.samples))
 
+    @property
+    def best_of_baseline(self) -> str:
+        """A graft that harms the baseline lifts it by nothing."""
+        return max(("baseline_elicited", "baseline"), key=self.score)
+
     def is_better(self, first: Marks, second: Marks, by: float = 0.0) -> bool:
         is_clear = statistics.paired_p_value(first, second, self.weight) < SIGNIFICANCE
         return is_clear and fmean(first) - fmean(second) >= by - ROUNDING

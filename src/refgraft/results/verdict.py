@@ -13,8 +13,6 @@ from refgraft.results.controls import control_name, counted_controls
 from refgraft.results.samples import Sample, chance, marks
 from refgraft.results.statistics import Interval
 
-Verdict = AuditVerdict
-
 SMALLEST_GAP = 0.1
 FEWEST_QUESTIONS = 20
 MOST_HARM = 0.1
@@ -26,7 +24,7 @@ _MOST_QUESTIONS = 100_000
 
 
 class Judgement(NamedTuple):
-    verdict: Verdict
+    verdict: AuditVerdict
     summary: str
     questions_to_settle: int | None = None
 
