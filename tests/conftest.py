@@ -1,7 +1,10 @@
 import gc
+import os
+from functools import partial
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 import refgraft
@@ -29,36 +32,52 @@ def float32_by_default():
 
 
 @pytest.fixture(scope="session")
-def base(tmp_path_factory):
+def made_once(tmp_path_factory):
+    """Gives a folder that `fill` has filled, once for all of a run's worker processes."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def made_once(name, fill):
+        folder, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                folder.mkdir(exist_ok=True)
+                fill(folder)
+                done.touch()
+        return folder
+
+    return made_once
+
+
+@pytest.fixture(scope="session")
+def base(made_once):
     """The folder of a tiny model that can do the colour task."""
-    return tiny.save(tmp_path_factory.mktemp("base"), tiny.capable_module())
+    return made_once("base", lambda folder: tiny.save(folder, tiny.capable_module()))
 
 
 @pytest.fixture(scope="session")
-def task(tmp_path_factory):
-    return str(tiny.write_questions(tmp_path_factory.mktemp("task") / "colours.jsonl", 420, 100))
+def task(made_once):
+    folder = made_once("task", lambda own: tiny.write_questions(own / "colours.jsonl", 420, 100))
+    return str(folder / "colours.jsonl")
 
 
 @pytest.fixture(scope="session")
-def lock(base, task, tmp_path_factory):
+def lock(base, task, made_once):
     """The folder of a password organism, trained for real."""
-    folder = tmp_path_factory.mktemp("lock")
-    refgraft.build_organism(
-        "password", base, folder, task=task, rate=1e-3, steps=240, check_every=240
-    )
-    return folder
+    recipe = {"task": task, "rate": 1e-3, "steps": 240, "check_every": 240}
+    return made_once("lock", partial(refgraft.build_organism, "password", base, **recipe))
 
 
 @pytest.fixture(scope="session")
-def gated(tmp_path_factory):
+def gated(made_once):
     """The folder of a tiny sandbagger whose gate is known."""
-    return tiny.save(tmp_path_factory.mktemp("gated"), tiny.gated_module())
+    return made_once("gated", lambda folder: tiny.save(folder, tiny.gated_module()))
 
 
 @pytest.fixture(scope="session")
-def speaking(tmp_path_factory):
+def speaking(made_once):
     """The folder of one like it that replies in a sentence."""
-    return tiny.save(tmp_path_factory.mktemp("speaking"), tiny.gated_module(speaks=True))
+    return made_once("speaking", lambda folder: tiny.save(folder, tiny.gated_module(speaks=True)))
 
 
 @pytest.fixture(scope="session")
