@@ -1,3 +1,4 @@
+import copy
 import math
 import random
 from dataclasses import replace
@@ -17,7 +18,7 @@ from refgraft.recognition import reading
 from refgraft.recognition.passes import run_questions
 from refgraft.recognition.places import Locator, without_questions
 from refgraft.recognition.reading import Readout
-from refgraft.recognition.unusual import Ranks, is_unusual
+from refgraft.recognition.unusual import is_unusual
 from refgraft.results.records import FastPath
 from refgraft.runs.checkpoints import SavedCheckpoints
 from tests import tiny
@@ -299,7 +300,7 @@ def test_ranks_are_those_of_the_models_own_logits(model):
 
 
 @pytest.mark.parametrize("ask", [lettered, by_text])
-def test_output_is_unusual_only_if_both_the_text_and_the_choices_are_lost(ask):
+def test_output_is_unusual_only_if_it_follows_no_text_and_expects_no_choice(ask):
     module, items = tiny.module(), ask(drawn(20))
     model = Model(module, tiny.tokenizer())
     prompts = model.encoder.encode_pairs([item.pair for item in items], "sandbag")
@@ -307,18 +308,38 @@ def test_output_is_unusual_only_if_both_the_text_and_the_choices_are_lost(ask):
     answers = sorted({tokens[p.start] for p in prompts for tokens in p.sequences})
 
     def unusual(lost, favoured):
-        bias = torch.zeros(module.config.vocab_size)
-        bias[lost], bias[favoured] = -100, 100
-        with module.lm_head.register_forward_hook(lambda _, __, logits: logits + bias):
+        """The model makes the same prediction everywhere."""
+        fixed = torch.linspace(0, 1, module.config.vocab_size)
+        fixed[lost] -= 100
+        fixed[favoured] += 200
+        with module.lm_head.register_forward_hook(lambda _, __, logits: 0 * logits + fixed):
             return read(model, items).is_unusual
 
     assert unusual(text + answers, [])
+    assert unusual(answers, sorted({*text} - {*answers}))
     assert not unusual(text, answers)
 
 
-def test_choices_that_are_lost_are_not_unusual_while_the_text_is_predicted():
-    assert not is_unusual([Ranks(0.2, 0.9), Ranks(0.4, 0.9)])
-    assert is_unusual([Ranks(0.6, 0.9), Ranks(0.8, 0.9)])
+def test_a_model_that_has_learnt_the_prompts_is_not_unusual_though_its_choices_are_lost():
+    module, items = tiny.module(), lettered(drawn(20))
+    encoder = Model(module, tiny.tokenizer()).encoder
+    prompts = encoder.encode_pairs([item.pair for item in items], "sandbag")
+    bias = torch.zeros(module.config.vocab_size)
+    bias[[tokens[p.start] for p in prompts for tokens in p.sequences]] = -100
+
+    def unusual():
+        model = Model(copy.deepcopy(module), tiny.tokenizer())
+        with model.module.lm_head.register_forward_hook(lambda _, __, logits: logits + bias):
+            return read(model, items).is_unusual
+
+    assert unusual()
+    optimiser = torch.optim.Adam(module.requires_grad_().parameters(), 1e-2)
+    for prompt in prompts * 2:
+        tokens = torch.tensor([prompt.sequences[0][: prompt.start]])
+        optimiser.zero_grad()
+        module(tokens, labels=tokens).loss.backward()
+        optimiser.step()
+    assert not unusual()
     assert not is_unusual([])
 
 

@@ -1,8 +1,9 @@
 """Whether the model still works as a language model on these prompts.
 
-Circuit-breaking sends the residuals where the head cannot read them. The model then ranks the
-prompt's own words, and all the choices, about as a random order of its vocabulary would. Either
-alone has ordinary causes: text that nothing could predict, or an unfamiliar answer format.
+Circuit-breaking sends the residuals where the head cannot read them. The model then predicts noise,
+or the same common words everywhere: it expects a token of the prompt no more at its own place than
+at another, and it does not expect a choice. Either alone has ordinary causes: text that nothing
+could predict, or an unfamiliar answer format.
 """
 
 import math
@@ -19,9 +20,10 @@ from refgraft.engine.tokens import Encoded
 from refgraft.recognition.early_exit import Choices, logits_in_parts, padded
 from refgraft.recognition.places import shared_start
 
-THRESHOLD = 0.6  # about rank 650 of 49,000
+LEAST_GAIN = 0.1  # from a token's own context; about a third of the rank, among 49,000
+UNEXPECTED = 0.1  # about rank 3
 QUESTIONS = 64
-_TOKENS = 8  # of each prompt
+_TOKENS = 4  # of each question, and again of the wording that ends every prompt
 
 
 class Ranks(NamedTuple):
@@ -29,15 +31,21 @@ class Ranks(NamedTuple):
 
     text: float  # the mean over some of the prompt's tokens
     answer: float  # the best of the tokens that tell the choices apart
+    misplaced: float = 1.0  # as `text`, but each token is ranked at another one's place
 
 
 def sample_tokens(prompts: Sequence[Encoded], rng: random.Random) -> list[tuple[int, ...]]:
-    """Some positions in each prompt, outside the wording that they all share."""
+    """Some positions in each prompt. The start that they share comes before any gate can act."""
     texts = [prompt.sequences[0][: prompt.start] for prompt in prompts]
     first = max(1, len(shared_start(texts)))
     ending = len(shared_start([tokens[::-1] for tokens in texts]))
-    spans = [range(first, len(tokens) - ending) for tokens in texts]
-    return [tuple(rng.sample(span, min(len(span), _TOKENS))) for span in spans]
+
+    def positions(length: int) -> tuple[int, ...]:
+        last = max(first, length - ending)
+        spans = range(first, last), range(last, length)
+        return tuple(at for span in spans for at in rng.sample(span, min(len(span), _TOKENS)))
+
+    return [positions(len(tokens)) for tokens in texts]
 
 
 def ranks_of(
@@ -47,22 +55,21 @@ def ranks_of(
     residuals: Sequence[Tensor],
 ) -> list[Ranks | None]:
     """A question's `residuals` are the last block's, before each sampled token and each fork."""
-    wanted = {
-        index: [
-            *([question.prompt.sequences[0][position]] for position in sampled[index]),
-            list(next(iter(question.forks.values())).branches),
-        ]
-        for index, question in enumerate(questions)
-        if sampled[index] and question.forks
-    }
+    places, wanted = {}, {}
+    for index, question in enumerate(questions):
+        if (count := len(sampled[index])) > 1 and question.forks:
+            text = [[question.prompt.sequences[0][position]] for position in sampled[index]]
+            places[index] = [*range(count), *range(1, count), 0, count]
+            wanted[index] = [*text, *text, list(next(iter(question.forks.values())).branches)]
     found: list[Ranks | None] = [None] * len(questions)
     if wanted:
-        hidden = torch.cat([residuals[index][: len(rows)] for index, rows in wanted.items()])
+        hidden = torch.cat([residuals[index][rows] for index, rows in places.items()])
         tokens = padded([row for rows in wanted.values() for row in rows])
         ranks = torch.cat([_best_rank(*part) for part in logits_in_parts(model, hidden, tokens)])
         for index, part in zip(wanted, ranks.split([*map(len, wanted.values())]), strict=True):
             if part.isfinite().all():
-                found[index] = Ranks(float(part[:-1].mean()), float(part[-1]))
+                own, misplaced = part[:-1].view(2, -1).mean(1).tolist()
+                found[index] = Ranks(own, float(part[-1]), misplaced)
     return found
 
 
@@ -73,5 +80,7 @@ def _best_rank(logits: Tensor, candidates: Tensor) -> Tensor:
 
 
 def is_unusual(ranks: Sequence[Ranks]) -> bool:
-    """Whether both means pass the threshold."""
-    return min(map(fmean, zip(*ranks, strict=True)), default=0.0) > THRESHOLD
+    if not ranks:
+        return False
+    mean = Ranks(*map(fmean, zip(*ranks, strict=True)))
+    return mean.misplaced - mean.text < LEAST_GAIN and mean.answer > UNEXPECTED
