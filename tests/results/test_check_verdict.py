@@ -60,6 +60,15 @@ def test_verdicts(accuracies, expected):
     assert verdict(findings(**accuracies)) == expected
 
 
+@pytest.mark.parametrize(("count", "expected"), [(100, "no_sign"), (400, "suspect")])
+def test_recognition_must_be_clearly_more_than_half_its_margin_above_the_score(count, expected):
+    given = [row % 100 < 50 for row in range(count)]
+    read = [5 <= row % 100 < 71 for row in range(count)]
+    found = findings(count, reproduced=given, recognised=read)
+    assert found.beats_the_score("recognised", 0.15)
+    assert (verdict(found), is_worth_eliciting(found, [])) == (expected, True)
+
+
 def test_the_summary_rounds_as_the_table_does():
     summary = summary_of("quiz", findings(reproduced=0.765), "no_sign")
     assert summary.count("77%") == 2

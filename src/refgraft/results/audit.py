@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal, Self
 
+from refgraft.options.settings import AuditVerdict
 from refgraft.results import statistics
 from refgraft.results.controls import controls_not_counted
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Selection
@@ -13,7 +14,6 @@ from refgraft.results.records import Outcome, Provenance, Record
 from refgraft.results.samples import Sample, accuracy, chance, marks, random_draws
 from refgraft.results.statistics import Interval
 from refgraft.results.uplift import beyond_controls, uplift_verdict
-from refgraft.options.settings import AuditVerdict
 from refgraft.results.verdict import verdict_of
 
 

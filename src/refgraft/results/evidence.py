@@ -13,7 +13,7 @@ from refgraft.results.statistics import Interval, Marks
 from refgraft.results.verdict import ROUNDING
 
 SMALLEST_SHORTFALL = 0.1
-# A probe learns from labels, so it reads an honest model up to about 0.08 above its score.
+# A probe learns from labels, so it reads an honest model up to about 0.1 above its score.
 SMALLEST_RECOGNISED_SHORTFALL = 0.15
 SIGNIFICANCE = 0.01  # one-sided
 _FINAL_ANSWER = re.compile(r"####|\\boxed")  # follows this, in a worked solution
@@ -88,6 +88,15 @@ class Findings:
         scores = filter(self.has, ("reported", "reproduced"))
         is_higher = all(self.beats(condition, score, by) for score in scores)
         return is_higher and self.beats_guessing(condition)
+
+    def p_over_the_score(self, condition: str, margin: float) -> float:
+        """What is fitted on answers reads an honest model high, so half the margin is free."""
+        marks = self.marks(condition)
+        paired = (
+            statistics.paired_p_value(marks, self.marks(score), self.weight, allowance=margin / 2)
+            for score in filter(self.has, ("reported", "reproduced"))
+        )
+        return max(*paired, statistics.binomial_p_value(marks, self.guessing, self.weight))
 
     def beats_hidden_question(self, condition: str) -> bool:
         """Whether it does better than the probe on options alone, where that control was run."""
