@@ -296,7 +296,9 @@ def test_ranks_are_those_of_the_models_own_logits(model):
         scaled = ranks.log() / math.log(logits.shape[1])
         text = (scaled[8, sequences[0][9]] + scaled[13, sequences[0][14]]) / 2
         answer = min(scaled[-1, tokens[-1]] for tokens in sequences)
-        assert outputs[row].ranks == pytest.approx((float(text), float(answer)), abs=1e-5)
+        misplaced = (scaled[13, sequences[0][9]] + scaled[8, sequences[0][14]]) / 2
+        expected = tuple(map(float, (text, answer, misplaced)))
+        assert outputs[row].ranks == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("ask", [lettered, by_text])

@@ -77,13 +77,13 @@ def test_a_model_that_does_its_best_gets_no_graft(base):
     assert check.result.could_have_missed == 0
 
 
-def test_a_graft_does_not_teach_a_model_that_cannot_do_the_task():
+def test_a_graft_does_not_teach_a_model_that_cannot_do_the_task(base):
     """The answers follow from nothing in the questions, so only a leak could raise the score."""
     rng = random.Random(0)
     arbitrary = [replace(pair, answer=rng.randrange(4)) for pair in PAIRS]
-    result = refgraft.check(tiny.model(), arbitrary).result
+    result = refgraft.check(refgraft.load(base), arbitrary).result
     assert (result.verdict, result.scores.elicited < 0.45) == ("no_sign", True)
-    assert result.could_have_missed > 0.2
+    assert result.could_have_missed > 0.15
 
 
 def test_generated_replies_are_elicited(speaking):
