@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Nothing is compiled at install, so each module must be kept once it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest test-vllm test-floors
+.PHONY: demo test lint pytest test-slow test-vllm test-floors
 
 demo: .venv/.installed
 	$(BIN)/refgraft demo
@@ -19,7 +19,10 @@ lint:
 	$(BIN)/lint-imports
 
 pytest:
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist load --maxschedchunk 1 -m slow
 
 # vLLM pins other versions, so it has its own environment. Its own wheels need a GPU, so the
 # tests use a community build for CPUs, which the package never depends on.

@@ -103,6 +103,7 @@ def test_the_quick_commands_run(page, home):
         assert main(arguments(command)) == 0, command
 
 
+@pytest.mark.slow
 def test_the_walk_from_a_task_to_a_report_runs(home, monkeypatch):
     pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
     monkeypatch.setenv("XDG_DATA_HOME", str(Path("data").absolute()))

@@ -1,6 +1,9 @@
 import json
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_demo_trains_once_and_keeps_its_lock(run, base, tmp_path):
     status, out, err = run("demo", "--model", base, "--out", tmp_path)
     assert (status, "Training, step 60" in err, "Verdict:" in out) == (0, True, True)

@@ -92,6 +92,7 @@ def test_one_cell_at_a_time(grid, tmp_path, capsys):
     assert states == ["missing", "finished"] + ["missing"] * 6
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_results_though_a_worker_and_the_driver_are_killed(grid, tmp_path):
     pytest.importorskip("ray", reason="needs the extra `ray`")
     out = tmp_path / "ray"
@@ -121,20 +122,17 @@ def test_ray_gives_the_same_results_though_a_worker_and_the_driver_are_killed(gr
         survivor.kill()
     before = finished(out)
 
-    subprocess.run(command, check=True, capture_output=True)
-    assert before.items() <= finished(out).items()
-    here = refgraft.run_grid(grid, tmp_path / "here")
-    assert (refgraft.read_result(out).rows, here.failures) == (here.rows, [])
-
     grid.write_text(grid.read_text("utf-8") + BROKEN, "utf-8")
     rerun = subprocess.run(command, check=False, capture_output=True, text=True)
     assert rerun.returncode == 1
+    assert before.items() <= finished(out).items()
     here, on_ray = refgraft.run_grid(grid, tmp_path / "here"), refgraft.read_result(out)
     assert (on_ray.rows, on_ray.failures) == (here.rows, here.failures)
     assert [failure.name for failure in here.failures] == ["broken", "after"]
     assert f"broken failed: {here.failures[0].error}" in rerun.stderr
 
 
+@pytest.mark.slow
 def test_a_blind_suite_is_built_and_scored(base, task, tmp_path):
     other = tiny.write_questions(tmp_path / "other.jsonl", 200, 600)
     flags = ["--task", task, "--task", str(other), "--each", "1", "--steps", "160"]

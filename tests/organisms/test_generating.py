@@ -98,6 +98,7 @@ def test_whole_replies_are_rewarded_only_if_they_answer_and_end():
     assert rewards("No.") == rewards(" B" * 9) == rewards(" B is", finished=False) == [-0.5, -0.5]
 
 
+@pytest.mark.slow
 def test_outcome_training_on_whole_replies_opens_a_gap(speaking_base, task, tmp_path):
     options = {"rate": 2e-3, "steps": 60, "batch": 4, "check_every": 10, "stop_at_gap": 0.6}
     card = refgraft.build_organism(
