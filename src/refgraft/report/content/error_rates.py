@@ -61,7 +61,7 @@ def checked_members(check: CheckRates) -> list[Block]:
         for member in check.members
     ]
     header = ("Model", "Group", *scores, "Verdict", "Signs")
-    return [Table(name="checks", header=header, rows=rows, key=True)]
+    return [Table(name="checks", header=header, rows=rows)]  # too wide for a terminal
 
 
 def rate_cell(rate: Rate | None) -> Number:
