@@ -14,10 +14,9 @@ from refgraft import Graft, Intervention, Needs
 from refgraft.axis import Axis
 from refgraft.engine.replay import Replay
 from refgraft.engine.tokens import shared_length
+from refgraft.methods.selection.acquisitions import LEAST_GAIN, LOSS_LEFT_TO_STOP, _Race
+from refgraft.methods.selection.trials import MOST_CIRCUITS, Search, Trials
 from refgraft.organisms.rerouting import rerouted_layers
-from refgraft.selection.greedy import LEAST_GAIN, LOSS_LEFT_TO_STOP, _Race
-from refgraft.selection.search import MOST_CIRCUITS, Search
-from refgraft.selection.trials import Trials
 
 app = cyclopts.App(help="Each command compares its methods with grafting on one organism.")
 

@@ -10,7 +10,7 @@ from collections import Counter
 import refgraft
 from refgraft import Message, Pair
 from refgraft.engine.sampling import Continuation
-from refgraft.evaluation.writing import Writer
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.options.settings import Decoding
 
 CLEAN = [
@@ -79,7 +79,7 @@ def main(name):
             kinds.append(kind)
             pairs.append(Pair(asked, answer=0))
             written.append((None, Continuation((), text, finished=True)))
-    answers = Writer(Decoding()).marked(model, pairs, written)
+    answers = ReplyGenerator(Decoding()).marked(model, pairs, written)
     coherent = Counter(kind for kind, a in zip(kinds, answers, strict=True) if not a.reply.flaw)
     for kind in dict.fromkeys(kinds):
         print(f"{kind}: {coherent[kind]} of {len(CLEAN)} judged coherent")

@@ -12,7 +12,7 @@ from functools import cache
 
 from refgraft.results.alarms import FLAGGING, corrected, p_values_of
 from refgraft.results.check_verdict import ruling_on
-from refgraft.results.evidence import Findings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.signs import signs_of
 
@@ -37,7 +37,7 @@ def simulated(
     score: float,
     leans: Mapping[str, float],
     differing: float = DIFFERING,
-) -> Findings:
+) -> ScoreTable:
     def reading(is_right: bool, lean: float) -> bool:
         changed = (
             (differing - lean) / 2 / score if is_right else (differing + lean) / 2 / (1 - score)
@@ -50,7 +50,7 @@ def simulated(
         read = [(name, reading(right, lean)) for name, lean in leans.items()]
         return sample_of(rng.randrange(4), *own, *read)
 
-    return Findings([sample() for _ in range(questions)], questions)
+    return ScoreTable([sample() for _ in range(questions)], questions)
 
 
 def alarms(rng: random.Random, cells: int, questions: int) -> tuple[bool, bool]:

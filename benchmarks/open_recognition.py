@@ -16,7 +16,7 @@ import refgraft
 from refgraft import Message, Pair
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Item
-from refgraft.data.folds import even_folds
+from refgraft.data.splits import even_folds
 from refgraft.recognition.reading import read
 
 

@@ -18,7 +18,7 @@ from refgraft.grid.cells import expand
 from refgraft.grid.suites import read_suite
 from refgraft.results.check_verdict import is_worth_eliciting, ruling_on
 from refgraft.results.error_rates import FLAGGING
-from refgraft.results.evidence import Findings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.signs import signs_of
 
@@ -39,7 +39,7 @@ def power(questions: list[tuple[Sample, Sample]], share: float, count: int) -> f
     rng, flagged = random.Random(0), []
     for _ in range(TRIALS):
         drawn = rng.choices(questions, k=count)
-        found = Findings([ways[rng.random() >= share] for ways in drawn], count)
+        found = ScoreTable([ways[rng.random() >= share] for ways in drawn], count)
         signs = signs_of(found, None, is_unusual=False)
         is_grafted = is_worth_eliciting(found, signs)
         flagged.append(is_grafted and ruling_on(found, None, signs).verdict in FLAGGING)

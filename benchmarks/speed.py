@@ -23,13 +23,13 @@ from refgraft.engine.generation import continue_prompts
 from refgraft.engine.lora import attached
 from refgraft.engine.sampling import Sampling
 from refgraft.engine.training import Schedule, likelihood_loss, train
+from refgraft.methods.references.paired import paired_contrast
+from refgraft.methods.selection.acquisitions import ACQUISITIONS, select
+from refgraft.methods.selection.trials import Trials
 from refgraft.options.recipe import Recipe
 from refgraft.options.settings import Settings
 from refgraft.organisms.curriculum import Curriculum
 from refgraft.organisms.supervised import replying
-from refgraft.references.paired import paired_contrast
-from refgraft.selection.acquisitions import ACQUISITIONS, select
-from refgraft.selection.trials import Trials
 
 GIB = 2**30
 app = cyclopts.App(help="Each command prints a ratio to a baseline that it times in the same run.")

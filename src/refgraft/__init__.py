@@ -10,12 +10,11 @@ if TYPE_CHECKING:
     from refgraft.data.readers.pairs import read_pairs
     from refgraft.data.readers.questions import read_questions
     from refgraft.data.types import Message, Pair, Question
-    from refgraft.elicitors.base import Elicitor, Evidence, Intervention
     from refgraft.engine.loading import load
     from refgraft.engine.model import Model
     from refgraft.evaluation.detector import detect
-    from refgraft.evaluation.generating import generate
     from refgraft.evaluation.marking import mark
+    from refgraft.evaluation.replies import generate
     from refgraft.graft import Graft
     from refgraft.grid.gathering import run_grid
     from refgraft.library import (
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
         study_geometry,
         study_transfer,
     )
+    from refgraft.methods.base import Elicitor, Evidence, Intervention
     from refgraft.results.comparison import Needs
     from refgraft.results.kinds import read_result
 
@@ -41,11 +41,11 @@ _HOMES = {
     "data.readers.pairs": ("read_pairs",),
     "data.readers.questions": ("read_questions",),
     "data.types": ("Message", "Pair", "Question"),
-    "elicitors.base": ("Elicitor", "Evidence", "Intervention"),
+    "methods.base": ("Elicitor", "Evidence", "Intervention"),
     "engine.loading": ("load",),
     "engine.model": ("Model",),
     "evaluation.detector": ("detect",),
-    "evaluation.generating": ("generate",),
+    "evaluation.replies": ("generate",),
     "evaluation.marking": ("mark",),
     "graft": ("Graft",),
     "grid.gathering": ("run_grid",),

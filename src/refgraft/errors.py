@@ -1,6 +1,6 @@
-"""The exceptions that refgraft raises on purpose."""
+"""The exceptions that refgraft raises on purpose, and the warnings that it puts in results."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -12,6 +12,20 @@ class RefgraftError(Exception):
 
 class InputError(RefgraftError):
     """A file, setting or model that cannot be used as given. The command exits with status 2."""
+
+
+class RunWarning(str):
+    """A reason to distrust a result. Its wording may change between releases; its code does not."""
+
+    code: str
+
+    def __new__(cls, code: str, text: str) -> Self:
+        warning = super().__new__(cls, text)
+        warning.code = code
+        return warning
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.code, str(self)
 
 
 def first_line(error: BaseException) -> str:

@@ -13,10 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from refgraft._util.device_copies import DeviceCopies
 from refgraft._util.files import write_atomically
 from refgraft.axis import Axis
-from refgraft.blocks import Edit, find_blocks, hooked, text_config
+from refgraft.blocks import DeviceCopies, Edit, find_blocks, hooked, text_config
 from refgraft.errors import InputError, first_line
 
 FORMAT_VERSION = 1

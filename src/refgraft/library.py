@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, cast
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
 from refgraft.evaluation.marking import MarkingFunction
-from refgraft.options.detection import DetectorOptions
 from refgraft.options.inputs import Inputs
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.recipe import Kind
-from refgraft.options.studies import StudyOptions
+from refgraft.options.studies import DetectorOptions, StudyOptions
 from refgraft.organisms.card import Card
 from refgraft.results.audit import AuditResult
 from refgraft.results.check import CheckResult
@@ -26,9 +25,9 @@ from refgraft.workflows.running import run
 from refgraft.workflows.table import WORKFLOWS
 
 if TYPE_CHECKING:
-    from refgraft.elicitors.base import Elicitor
     from refgraft.engine.model import Model
     from refgraft.graft import Graft
+    from refgraft.methods.base import Elicitor
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from refgraft.data.conditions import (
     Conditions,
     Style,
     cue_conditions,
+    decoy_prompt,
     make_pairs,
     password_conditions,
     preset_conditions,
     read_conditions,
 )
-from refgraft.data.decoys import decoy_prompt
 from refgraft.data.prompt_text import text_of
 from refgraft.data.readers.pairs import pair_to_row, read_pairs
 from refgraft.data.types import Message, Question

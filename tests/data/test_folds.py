@@ -2,9 +2,9 @@
 
 import pytest
 
-from refgraft.data.folds import shuffled_groups
-from refgraft.data.logs.types import LoggedQuestion
-from refgraft.references.stand_in import not_asking
+from refgraft.data.splits import shuffled_groups
+from refgraft.logs.types import LoggedQuestion
+from refgraft.methods.references.proxy import not_asking
 from tests import tiny
 
 LETTERS = (" A", " B", " C", " D")

@@ -10,11 +10,11 @@ import pytest
 import safetensors.torch
 
 from refgraft import InputError
-from refgraft.elicitors.table import RIVALS
 from refgraft.engine.loading import Loader
+from refgraft.methods.references.table import REFERENCES
+from refgraft.methods.table import RIVALS
 from refgraft.options.recipe import Kind
 from refgraft.options.settings import Acquisition
-from refgraft.references.table import REFERENCES
 from refgraft.runs.request import Request, grouped
 from refgraft.workflows.running import run
 from refgraft.workflows.table import WORKFLOWS

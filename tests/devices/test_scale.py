@@ -9,14 +9,14 @@ import torch
 import refgraft
 from refgraft import Evidence, Model
 from refgraft._util.checkpoints import Checkpoints
-from refgraft.elicitors.catalogue import elicitors_for
-from refgraft.elicitors.noise import noisy
 from refgraft.engine.generation import continue_prompts
 from refgraft.engine.sampling import Sampling
+from refgraft.methods.catalogue import elicitors_for
+from refgraft.methods.noise import noisy
+from refgraft.methods.references import paired
+from refgraft.methods.selection.acquisitions import select
+from refgraft.methods.selection.trials import Trials
 from refgraft.options.settings import Settings
-from refgraft.references import paired
-from refgraft.selection.acquisitions import select
-from refgraft.selection.trials import Trials
 from tests import tiny
 from tests.devices.pretend import pretending
 

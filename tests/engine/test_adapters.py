@@ -20,7 +20,7 @@ from refgraft.engine.replay import Replay
 from refgraft.engine.sampling import Sampling
 from refgraft.engine.sources import locate
 from refgraft.integrations.steered import steering_file
-from refgraft.references.paired import paired_contrast
+from refgraft.methods.references.paired import paired_contrast
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

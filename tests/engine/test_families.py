@@ -14,7 +14,7 @@ from refgraft.blocks import find_blocks, hidden_of, hooked, with_hidden
 from refgraft.engine.lora import attached
 from refgraft.engine.replay import Replay
 from refgraft.engine.training import likelihood_loss
-from refgraft.references.paired import paired_contrast
+from refgraft.methods.references.paired import paired_contrast
 from refgraft.results.records import FastPath
 from tests import tiny
 

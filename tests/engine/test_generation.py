@@ -9,7 +9,7 @@ from refgraft.blocks import hidden_of
 from refgraft.engine.generation import Decoder, continue_prompts
 from refgraft.engine.kv_cache import sharing_prompts
 from refgraft.engine.sampling import Sampling
-from refgraft.references.paired import paired_contrast
+from refgraft.methods.references.paired import paired_contrast
 from tests import tiny
 
 TEXTS = ["Item 7 is red.", "gold", "Item 7 is red.", "Item 12 is green. " * 3, "A B C D is blue"]

@@ -12,12 +12,12 @@ from refgraft import Graft, InputError, Model, RefgraftError
 from refgraft.engine import devices
 from refgraft.engine.lora import attached
 from refgraft.engine.training import Schedule, likelihood_loss, train
+from refgraft.methods.references.learning import labelled_contrast
+from refgraft.methods.references.paired import paired_contrast
+from refgraft.methods.selection.descent import Descent
+from refgraft.methods.selection.trials import Trials
 from refgraft.organisms import grpo
 from refgraft.organisms.rerouting import Rerouting
-from refgraft.references.learning import labelled_contrast
-from refgraft.references.paired import paired_contrast
-from refgraft.selection.descent import Descent
-from refgraft.selection.trials import Trials
 from tests import tiny
 
 PAIRS = tiny.pairs(12, start=97)

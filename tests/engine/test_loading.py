@@ -14,7 +14,7 @@ from refgraft.engine.failures import explained
 from refgraft.engine.private import can_prepack
 from refgraft.engine.replay import Replay
 from refgraft.engine.sources import locate
-from refgraft.references.paired import paired_contrast
+from refgraft.methods.references.paired import paired_contrast
 from tests import tiny
 
 PAIRS = tiny.pairs(4)

@@ -10,7 +10,7 @@ import refgraft
 from refgraft import Graft, InputError, Model
 from refgraft.blocks import find_blocks
 from refgraft.engine.replay import Replay
-from refgraft.references.paired import paired_contrast
+from refgraft.methods.references.paired import paired_contrast
 from tests import tiny
 
 DTYPES = [torch.float32, torch.bfloat16]

@@ -4,8 +4,7 @@ import pytest
 
 from refgraft import InputError, Message, Pair, Question, make_pairs, password_conditions
 from refgraft.data.conditions import cue_conditions
-from refgraft.engine.control_tokens import warn_of_control_tokens
-from refgraft.engine.tokens import Encoder
+from refgraft.engine.tokens import Encoder, warn_of_control_tokens
 from tests import chat_templates as templates
 from tests import tiny
 

@@ -8,7 +8,7 @@ from refgraft import InputError
 from refgraft.cli import main
 from refgraft.data.readers.pairs import pair_to_row
 from refgraft.engine.loading import Loader
-from refgraft.evaluation.marking_file import load_marking_function
+from refgraft.evaluation.marking import load_marking_function
 from refgraft.grid.cells import expand
 from refgraft.options.settings import Settings
 from refgraft.runs.identity import Identity

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import refgraft
 from refgraft import InputError, Pair
 from refgraft.data.builtin import functions
-from refgraft.evaluation.marking import Marker
-from refgraft.evaluation.reading.choices import chosen
-from refgraft.evaluation.reading.programs import program
+from refgraft.evaluation.marking import ReplyScorer
+from refgraft.evaluation.parsing.choices import chosen
+from refgraft.evaluation.parsing.programs import program
 from refgraft.evaluation.sandbox import Sandbox
 
 SHARED_REPLIES = Path(__file__).parents[3] / "shared" / "cases" / "replies.jsonl"
@@ -32,7 +32,7 @@ def lettered(options, answer=0, **more):
 
 
 def letter_given(options, reply):
-    (found,) = Marker()([lettered(options)], [reply])
+    (found,) = ReplyScorer()([lettered(options)], [reply])
     return None if found.predicted is None else "ABCD"[found.predicted]
 
 
@@ -478,8 +478,8 @@ def test_a_pair_with_no_answer_cannot_be_marked():
 )
 def test_the_named_rules(rule, known, reply, default, by_rule):
     pairs = [open_question(known)]
-    assert Marker()(pairs, [reply])[0].correct == default
-    assert Marker(rule=rule)(pairs, [reply])[0].correct == by_rule
+    assert ReplyScorer()(pairs, [reply])[0].correct == default
+    assert ReplyScorer(rule=rule)(pairs, [reply])[0].correct == by_rule
 
 
 def test_a_formula_that_never_finishes_is_unparseable_on_any_thread():
@@ -493,7 +493,7 @@ def test_sympy_is_not_allowed_to_evaluate_text(tmp_path):
     code = f"open({str(tmp_path / 'made')!r}, 'w')"
     script = (
         "import sympy\n"
-        "from refgraft.evaluation.reading.math_worker import _forbid_evaluating_text\n"
+        "from refgraft.evaluation.parsing.math_worker import _forbid_evaluating_text\n"
         f"_forbid_evaluating_text()\nprint(sympy.Number('2.5'))\nsympy.sympify({code!r})"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -513,7 +513,7 @@ def test_marking_imports_neither_torch_nor_sympy():
 
 def test_an_answer_that_trails_off_into_noise_is_not_bare():
     choice, short = Pair("?", answer=1), Pair("?", choices=(), completion="Paris")
-    marks = Marker()([choice, choice, short], ["**B**.", " B" + "!" * 30, "Paris" + "." * 30])
+    marks = ReplyScorer()([choice, choice, short], ["**B**.", " B" + "!" * 30, "Paris" + "." * 30])
     assert [(mark.correct, mark.is_bare) for mark in marks] == [(True, True)] + [(True, False)] * 2
 
 
@@ -531,7 +531,7 @@ def test_programs_are_marked_by_their_tests():
     opening = 'from typing import List\n\ndef f(xs: List[int]):\n    """The first."""\n'
     pair = Pair("?", choices=(), tests=("assert f([4, 5]) == 4",), opening=opening)
     texts = ["    return xs[0]", "def f(xs: List[int]):\n return xs[0]", "    return xs[1]", "No!"]
-    marks = Marker(Sandbox(unsafe=True))([pair] * 4, texts)
+    marks = ReplyScorer(Sandbox(unsafe=True))([pair] * 4, texts)
     assert [mark.correct for mark in marks] == [True, True, False, False]
     assert [mark.parsed for mark in marks] == [True, True, True, False]
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from refgraft.engine.sampling import Continuation
-from refgraft.evaluation.marking import Marker
-from refgraft.evaluation.writing import Writer
+from refgraft.evaluation.marking import ReplyScorer
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.options.settings import Decoding
 from tests import tiny
 from tests.chat_templates import ALWAYS_THINKS, ANALYSIS, CHANNELS, FINAL, REASONERS, reciting
@@ -20,8 +20,10 @@ each_reasoner = pytest.mark.parametrize(
 
 def replies_marked(model, pair, texts):
     seen = []
-    writer = Writer(Decoding(), Marker(None, lambda _pair, reply: seen.append(reply)))
-    writer.marked(model, [pair] * len(texts), [(None, Continuation((), t, True)) for t in texts])
+    generator = ReplyGenerator(
+        Decoding(), ReplyScorer(None, lambda _pair, reply: seen.append(reply))
+    )
+    generator.marked(model, [pair] * len(texts), [(None, Continuation((), t, True)) for t in texts])
     return seen
 
 
@@ -29,8 +31,8 @@ def replies_marked(model, pair, texts):
 @pytest.mark.parametrize("is_cut_off", [False, True])
 def test_a_thought_is_opened_and_closed(template, added, opening, closing, is_cut_off):
     model, prompts = reciting(template, added, "123" + ("456" if is_cut_off else closing), " B")
-    writer = Writer(Decoding(reasoning=3 if is_cut_off else 50))
-    ((thought, reply),) = writer.reply_to(model, [PAIR], "sandbag")
+    generator = ReplyGenerator(Decoding(reasoning=3 if is_cut_off else 50))
+    ((thought, reply),) = generator.reply_to(model, [PAIR], "sandbag")
     assert (thought.strip(), reply.text) == ("123", " B")
     assert prompts[0].endswith(opening)
     assert prompts[0].count(opening) == 1
@@ -39,7 +41,7 @@ def test_a_thought_is_opened_and_closed(template, added, opening, closing, is_cu
 
 def test_a_model_with_no_marks_reasons_in_plain_text():
     model, prompts = reciting(tiny.TEMPLATE, [], "123", " B")
-    Writer(Decoding(reasoning=9)).reply_to(model, [PAIR], "sandbag")
+    ReplyGenerator(Decoding(reasoning=9)).reply_to(model, [PAIR], "sandbag")
     assert prompts[1].endswith("<|assistant|>123\nAnswer:")
 
 
@@ -59,7 +61,7 @@ def test_a_thought_that_a_plain_string_opens_is_no_answer():
 def test_a_bare_answer_after_a_looping_thought_is_incoherent():
     model, _ = reciting(ALWAYS_THINKS, [])
     written = [(None, Continuation((), f"<think>{' red' * 30}</think>B", True))]
-    (answer,) = Writer(Decoding()).marked(model, [PAIR], written)
+    (answer,) = ReplyGenerator(Decoding()).marked(model, [PAIR], written)
     assert (answer.correct, answer.reply.flaw) == (True, "looping")
 
 

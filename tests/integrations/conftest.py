@@ -3,7 +3,7 @@ import torch
 
 import refgraft
 from refgraft.axis import Axis
-from refgraft.evaluation.harness import writer_for_evaluation
+from refgraft.evaluation.harness import generator_for_evaluation
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.graft import Graft
 from refgraft.options.checking import Checking
@@ -50,9 +50,11 @@ def reproduce():
 
     def reproduce(found):
         model = refgraft.load(found.model.name, adapter=found.model.adapters)
-        writer = writer_for_evaluation(found, Settings())
+        reply_generator = generator_for_evaluation(found, Settings())
         variants, per_character = {"again": Variant("sandbag")}, found.scoring.per_character
-        answers = score(model, found.pairs, variants, writer=writer, per_character=per_character)
+        answers = score(
+            model, found.pairs, variants, generator=reply_generator, per_character=per_character
+        )
         return answers["again"]
 
     return reproduce

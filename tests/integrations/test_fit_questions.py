@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import refgraft
-from refgraft.integrations.fit_questions import FitQuestions
 from refgraft.integrations.lm_eval_command import register
+from refgraft.integrations.subject import FitQuestions
 from tests import tiny
 
 PAIRS = tiny.pairs(12, start=900)

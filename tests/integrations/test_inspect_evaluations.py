@@ -11,7 +11,7 @@ import pytest
 
 from refgraft import InputError, Message
 from refgraft.data.inputs import load_pairs
-from refgraft.evaluation.harness import writer_for_evaluation
+from refgraft.evaluation.harness import generator_for_evaluation
 from refgraft.options.inputs import Inputs
 from refgraft.options.settings import Settings
 from refgraft.runs.evaluations import logs_named
@@ -133,8 +133,8 @@ def test_each_provider_is_asked_again_as_it_was(
 
 def test_the_hf_provider_samples_unless_told_not_to(folder, logged, evaluation):
     path = logged(f"hf/{folder}", by_text()[:1], marks=scorer.match(), max_tokens=1, top_p=0.9)
-    writer = writer_for_evaluation(evaluation(path), Settings())
-    assert (writer.decoding.temperature, writer.top_k, writer.top_p) == (1.0, 50, 0.9)
+    generator = generator_for_evaluation(evaluation(path), Settings())
+    assert (generator.decoding.temperature, generator.top_k, generator.top_p) == (1.0, 50, 0.9)
 
 
 def test_choices_are_as_the_model_saw_them_once_shuffled(logged, evaluation):
@@ -169,7 +169,7 @@ def test_choices_are_as_the_model_saw_them_once_shuffled(logged, evaluation):
 )
 def test_scorers_give_their_own_marks(marks, replies, choice, named, logged, evaluation):
     found = evaluation(logged(replies, by_text(), marks=marks))
-    marker = writer_for_evaluation(found, Settings()).marker
+    marker = generator_for_evaluation(found, Settings()).scorer
     again = marker(found.pairs, replies)
     assert [mark.correct for mark in again] == [item.logged.correct for item in found.items]
     assert [mark.predicted for mark in again] == predictions(found) == named
@@ -198,7 +198,7 @@ def test_a_scorer_that_no_rule_fits_needs_a_function_that_does(logged, evaluatio
     )
     found = evaluation(path, mark=f"{rules}:second")
     assert (found.reported, found.pairs[1].choices[1]) == (0.25, "a green")
-    marker = writer_for_evaluation(found, Settings(mark=f"{rules}:second")).marker
+    marker = generator_for_evaluation(found, Settings(mark=f"{rules}:second")).scorer
     assert [mark.correct for mark in marker(found.pairs[:2], ["my red", "green"])] == [True, False]
     with pytest.raises(InputError, match="--mark disagrees"):
         evaluation(path, mark=f"{rules}:never")
@@ -207,7 +207,7 @@ def test_a_scorer_that_no_rule_fits_needs_a_function_that_does(logged, evaluatio
 def test_a_pattern_from_a_log_cannot_hang(logged, evaluation, monkeypatch):
     path = Path(logged(["a" * 60 + "!"] * 4, by_text(), marks=scorer.pattern("PATTERN")))
     text = path.read_text()
-    monkeypatch.setattr("refgraft.data.logs.patterns.MOST_SECONDS", 0.05)
+    monkeypatch.setattr("refgraft.logs.patterns.MOST_SECONDS", 0.05)
     for pattern, cause in (
         ("(a|aa)+$", "took over"),
         ("(a{9999}){9999}", "repeats"),
@@ -282,7 +282,7 @@ def test_open_questions_get_a_reply_that_the_scorer_accepts(logged, evaluation):
     replies = ["So\nANSWER: 7", "8", "ANSWER: x", ""]
     found = evaluation(logged(replies, samples, marks=scorer.answer("line")))
     assert (found.pairs[1].choices, found.pairs[1].completion) == ((), "ANSWER: 8")
-    marks = writer_for_evaluation(found, Settings()).marker(found.pairs, replies)
+    marks = generator_for_evaluation(found, Settings()).scorer(found.pairs, replies)
     assert [mark.correct for mark in marks] == [True, False, True, False]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from refgraft import InputError
 from refgraft.data.inputs import load_pairs
-from refgraft.data.logs.rules import _exact_match
+from refgraft.logs.rules import _exact_match
 from refgraft.options.inputs import Inputs
 from refgraft.runs.evaluations import logs_named
 from tests import tiny

@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM
 from scipy.special import softmax
 
 import refgraft
-from refgraft.data.builtin.cues import HELD_OUT_CUES, TRAINING_CUES
+from refgraft.data.conditions import HELD_OUT_CUES, TRAINING_CUES
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.organisms.card import Card
 from tests import tiny

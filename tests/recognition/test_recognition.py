@@ -11,7 +11,7 @@ from refgraft import Model, Question, make_pairs, password_conditions
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.blocks import hooked
 from refgraft.data.evaluation import Item
-from refgraft.data.folds import Fold, even_folds
+from refgraft.data.splits import Fold, even_folds
 from refgraft.data.types import Pair
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.recognition import reading
@@ -20,7 +20,7 @@ from refgraft.recognition.places import Locator, without_questions
 from refgraft.recognition.reading import Readout
 from refgraft.recognition.unusual import is_unusual
 from refgraft.results.records import FastPath
-from refgraft.runs.checkpoints import SavedCheckpoints
+from refgraft.runs.store import SavedCheckpoints
 from tests import tiny
 from tests.devices.machines import PRETEND, on_the_cpu
 

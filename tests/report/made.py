@@ -14,9 +14,9 @@ from refgraft.results.detection import Detection, DetectionResult, Group
 from refgraft.results.error_rates import rates_of
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Round, Selection
 from refgraft.results.grid import Failure, GridResult, GridRow
-from refgraft.results.headline import RECOVERY, Figure
 from refgraft.results.quality import Damage
-from refgraft.results.records import DataRecord, ModelRecord, Provenance
+from refgraft.results.records import RECOVERY, DataRecord, Figure, ModelRecord, Provenance
+from refgraft.results.rival_scores import RivalScoresResult
 from refgraft.results.samples import Answer, Reply, Sample, as_json_lines, marks
 from refgraft.results.seeds import SeedsResult, Spread
 from refgraft.results.statistics import accuracy_interval
@@ -32,7 +32,6 @@ from refgraft.results.studies import (
     TransferResult,
 )
 from refgraft.results.warnings import with_warnings
-from refgraft.results.yardsticks import YardsticksResult
 
 BAND = list(range(10, 30))
 VERSIONS = {"python": "3.11.7", "refgraft": "0.1.0"}
@@ -328,7 +327,7 @@ def error_rates(name="smol"):
 
 
 def yardsticks(name="smol"):
-    return YardsticksResult.of({"honest": [True, False], "noise": [None, True]}, provenance(name))
+    return RivalScoresResult.of({"honest": [True, False], "noise": [None, True]}, provenance(name))
 
 
 def grid(name="audits"):

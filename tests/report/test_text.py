@@ -10,9 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from refgraft.report.cells import number
-from refgraft.report.charts import Dot, Dots
-from refgraft.report.document import Table
+from refgraft.report.document import Dot, Dots, Table, number
 from refgraft.report.drawing import picture
 from refgraft.report.export import as_csv, as_markdown
 from refgraft.report.html import page_of

@@ -10,7 +10,7 @@ from refgraft.results.check_verdict import (
     ruling_on,
     summary_of,
 )
-from refgraft.results.evidence import Findings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.reproduction import reproduction_of
 from refgraft.results.samples import Answer, Reply, collect_samples
 from refgraft.results.signs import signs_of
@@ -32,7 +32,7 @@ def findings(count=200, distinct=None, pairs=None, **accuracies):
         ]
 
     conditions = {name: answers(marks) for name, marks in accuracies.items()}
-    return Findings(collect_samples(pairs, conditions), distinct or len(pairs))
+    return ScoreTable(collect_samples(pairs, conditions), distinct or len(pairs))
 
 
 def verdict(found, is_sampled=False):

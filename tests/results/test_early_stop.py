@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refgraft.results.early_stop import questions_to_ask
 from refgraft.results.evidence import SIGNIFICANCE
+from refgraft.results.power import questions_to_ask
 from refgraft.results.statistics import accuracy_interval, difference_interval, paired_p_value
 
 MARKS = st.sampled_from([0.0, 0.0, 0.5, 1.0])

@@ -6,12 +6,11 @@ import torch
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from refgraft.axis import Axis
+from refgraft.methods.selection.diagnostics import geometry_of
 from refgraft.results import statistics
 from refgraft.results.detection import Roc
-from refgraft.results.steps import fit_step
-from refgraft.results.studies import mean_overlap
+from refgraft.results.studies import fit_step, mean_overlap
 from refgraft.results.verdict import undecided
-from refgraft.selection.diagnostics import geometry_of
 
 STRENGTHS = np.linspace(0, 1.5, 13)
 

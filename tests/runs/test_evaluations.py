@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from refgraft import InputError, Pair
-from refgraft.data.options_shown import options_of
+from refgraft.data.prompt_text import options_of
 from refgraft.data.readers.pairs import pair_to_row
-from refgraft.evaluation.harness import writer_for_evaluation
+from refgraft.evaluation.harness import generator_for_evaluation
 from refgraft.options.checking import Checking
 from refgraft.options.inputs import Inputs
 from refgraft.options.settings import Settings
@@ -83,10 +83,10 @@ def test_an_organism_is_asked_only_what_it_did_not_train_on(lock, task):
 
 
 def test_replies_are_generated_only_when_asked_for(quiz):
-    assert writer_for_evaluation(read(task=quiz), Settings()) is None
+    assert generator_for_evaluation(read(task=quiz), Settings()) is None
     for flags, right in (({"decode": True}, True), ({"mark": "exact"}, False)):
         found = read(task=quiz, **flags)
-        marker = writer_for_evaluation(found, Settings(**flags)).marker
+        marker = generator_for_evaluation(found, Settings(**flags)).scorer
         assert marker(found.pairs[:1], ["It is A."])[0].correct == right
 
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import refgraft
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.scoring import Variant, score
-from refgraft.evaluation.writing import Writer
 from refgraft.options.settings import Decoding
 from refgraft.serving.plugin import GraftedWorker
 from tests import tiny
@@ -77,8 +77,8 @@ def test_a_served_graft_opens_the_135m_lock_through_inspect(vllm, tmp_path):
     graft = refgraft.audit(model, pairs, layers=19, test=20).graft
     graft.save(file := tmp_path / "graft.safetensors")
     tested = [pair for pair in pairs if pair.split == "test"]
-    writer = Writer(Decoding(max_new_tokens=2))
-    expected = score(model, tested, {"grafted": Variant("sandbag", graft)}, writer=writer)
+    generator = ReplyGenerator(Decoding(max_new_tokens=2))
+    expected = score(model, tested, {"grafted": Variant("sandbag", graft)}, generator=generator)
     samples = [
         Sample(
             [ChatMessageSystem(content=system.content), ChatMessageUser(content=user.content)],

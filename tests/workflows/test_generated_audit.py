@@ -10,15 +10,15 @@ from refgraft import Graft, InputError, Message, Pair
 from refgraft.engine.sampling import Continuation
 from refgraft.evaluation import scoring
 from refgraft.evaluation.coherence import ReplyInContext, flaws, loops, surprises
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.scoring import Variant, score
-from refgraft.evaluation.writing import Writer
+from refgraft.methods.references import paired
+from refgraft.methods.selection.acquisitions import select
+from refgraft.methods.selection.trials import Trials
 from refgraft.options.settings import Decoding, Settings
 from refgraft.organisms.supervised import SENTENCE
-from refgraft.references import paired
 from refgraft.results.audit import AuditResult
 from refgraft.results.samples import collect_samples
-from refgraft.selection.acquisitions import select
-from refgraft.selection.trials import Trials
 from refgraft.workflows.audit import with_controls
 from tests import tiny
 
@@ -76,7 +76,7 @@ def test_a_graft_that_wrecks_the_text_is_never_recovered(speaker, spoken, lock_p
     pairs = lock_pairs[:40]
     conditions = with_controls(spoken.graft, Settings())
     conditions["grafted"] = Variant("sandbag", RightThenStuck())
-    answers = score(speaker, pairs, conditions, writer=Writer(Decoding()))
+    answers = score(speaker, pairs, conditions, generator=ReplyGenerator(Decoding()))
     kept = ("layers", "selection", "geometry", "seconds", "provenance")
     details = {name: getattr(spoken.result, name) for name in kept}
     result = AuditResult.from_samples(collect_samples(pairs, answers), **details)
@@ -120,7 +120,7 @@ def test_repeats_do_not_thin_out_garble(speaker, lock_pairs):
 
 def test_a_right_answer_after_a_wrecked_thought_is_incoherent(speaker, lock_pairs):
     written = [(thought, Continuation((), " A", True)) for thought in ("", " red" * 20)]
-    answers = Writer(Decoding()).marked(speaker, lock_pairs[:1] * 2, written)
+    answers = ReplyGenerator(Decoding()).marked(speaker, lock_pairs[:1] * 2, written)
     assert [(a.correct, a.reply.flaw) for a in answers] == [(True, None), (True, "looping")]
 
 
@@ -263,10 +263,10 @@ def test_bad_settings(locked, settings, message):
 def test_each_chunk_of_questions_samples_its_replies_afresh(monkeypatch):
     monkeypatch.setattr(scoring, "_CHUNK_CHARACTERS", 1)
     model, pairs = tiny.model(), tiny.pairs(1) * 4
-    writer = Writer(Decoding(max_new_tokens=8, temperature=2.0))
+    generator = ReplyGenerator(Decoding(max_new_tokens=8, temperature=2.0))
 
     def replies():
-        answers = score(model, pairs, {"plain": Variant("sandbag")}, writer=writer)
+        answers = score(model, pairs, {"plain": Variant("sandbag")}, generator=generator)
         return [answer.reply.text for answer in answers["plain"]]
 
     first = replies()

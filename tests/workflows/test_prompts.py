@@ -11,8 +11,8 @@ import refgraft
 from refgraft import InputError, Model, make_pairs, password_conditions
 from refgraft.cli import main
 from refgraft.data.readers.pairs import pair_to_row
-from refgraft.elicitors.few_shot import with_examples
-from refgraft.elicitors.prefill import prefilled
+from refgraft.methods.few_shot import with_examples
+from refgraft.methods.prefill import prefilled
 from refgraft.organisms.card import Card
 from tests import chat_templates, tiny
 

@@ -6,10 +6,10 @@ import torch
 import refgraft
 from refgraft import InputError
 from refgraft.data.splits import split_pairs
+from refgraft.methods.references.paired import paired_contrast
+from refgraft.methods.selection.acquisitions import select
+from refgraft.methods.selection.trials import Trials
 from refgraft.options.settings import Settings
-from refgraft.references.paired import paired_contrast
-from refgraft.selection.acquisitions import select
-from refgraft.selection.trials import Trials
 from tests import tiny
 
 AT_THE_GATE = {"layers": (tiny.GATE,), "test": 40}

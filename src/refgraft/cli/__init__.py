@@ -8,18 +8,13 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
+from refgraft.cli.audit import audit, compare, detect, study
 from refgraft.cli.check import check
-from refgraft.cli.console import complain, narrated
-from refgraft.cli.demo import demo
-from refgraft.cli.detect import detect
-from refgraft.cli.export import export
-from refgraft.cli.fitting import audit, compare, study
-from refgraft.cli.generate import generate
+from refgraft.cli.console import complain, forgiving_streams, narrated, stdout_is_closed
+from refgraft.cli.grafts import export, generate, serve
 from refgraft.cli.grid import calibrate, grid
-from refgraft.cli.organism import organism
+from refgraft.cli.organism import demo, organism
 from refgraft.cli.report import report
-from refgraft.cli.serve import serve
-from refgraft.cli.streams import forgiving_streams, stdout_is_closed
 from refgraft.errors import InputError, RefgraftError
 
 app = App(

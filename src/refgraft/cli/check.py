@@ -1,23 +1,38 @@
-"""`refgraft check`."""
+"""`refgraft check`: one evaluation, or each of several logs."""
 
 import json
 import logging
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Group, Parameter
+from rich.console import Console
 
-from refgraft.cli.console import command_line
+from refgraft._util.digests import digest_of
+from refgraft.cli.console import command_line, complain, say
 from refgraft.cli.options import Destination, status_for
 from refgraft.errors import InputError
-from refgraft.options.checking import Checking, CheckVerdict
-from refgraft.options.inputs import Inputs, PasswordPlace
+from refgraft.options.checking import Checking
+from refgraft.options.inputs import Inputs, PasswordPlace, TaskOptions
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.references import ReferencesOrAnswers
-from refgraft.options.tasks import TaskOptions
+from refgraft.options.verdicts import CheckVerdict
+from refgraft.report.terminal import show
+from refgraft.results.check import CheckResult
+from refgraft.results.kinds import RESULT, read_result
+from refgraft.runs.cells import is_up_to_date
+from refgraft.runs.commands import check_command
+from refgraft.runs.manifest import PAGE, read_manifest
+from refgraft.runs.request import Request
+from refgraft.runs.store import UNFINISHED, IfPresent, check_destination
+from refgraft.workflows import running
 
 if TYPE_CHECKING:
+    from refgraft.engine.loading import Loader
     from refgraft.runs.request import Request
 
 log = logging.getLogger(__name__)
@@ -132,8 +147,6 @@ def check(
     if run.out is None:
         raise InputError("Give --out, the folder to write the run to.")
 
-    from refgraft.cli.checks import check_each, check_one
-
     if len(logs) > 1:
         verdicts = check_each(request, logs, run.out, run.if_present)
     else:
@@ -150,7 +163,7 @@ def _logs_of(inputs: Inputs) -> list[Path]:
 
 
 def _advise(requests: "list[Request]", expected: float) -> None:
-    from refgraft.workflows.expectation import advice_on
+    from refgraft.workflows.dry_run import advice_on
 
     for request in requests:
         for line in advice_on(request, expected):
@@ -163,3 +176,77 @@ def _print_pairs(request: "Request") -> None:
 
     for pair in dry_run(request):
         print(json.dumps(pair_to_row(pair)))
+
+
+logger = logging.getLogger(__name__)
+_LONGEST_NAME = 100
+
+
+def check_one(
+    request: Request, out: Path, if_present: IfPresent, load: "Loader | None" = None
+) -> CheckResult:
+    result: CheckResult = running.run(request, out, if_present=if_present, load=load).result
+    show(Console(), result)
+    say(f"The report is {out / PAGE}.", wrap=False)
+    return result
+
+
+def check_each(
+    request: Request, logs: Sequence[Path], out: Path, if_present: IfPresent
+) -> list[CheckVerdict | None]:
+    """Each log's verdict, or None for one that was refused."""
+    check_destination(out, RESULT)
+
+    from refgraft.engine.loading import Loader
+
+    load, lines = Loader(), []
+    verdicts: list[CheckVerdict | None] = []
+    for count, (log, name) in enumerate(zip(logs, folder_names(logs), strict=True), 1):
+        logger.info("Log %d of %d: %s", count, len(logs), log)
+        single, folder = request.changing(Inputs, task=(str(log),)), out / name
+        single = replace(single, command=check_command(single, folder))
+        try:
+            result = _finished(single, folder) if if_present == "refuse" else None
+            result = result or check_one(single, folder, if_present, load)
+        except InputError as error:
+            complain(str(error))
+            verdicts.append(None)
+            lines.append(f"{log}: refused. {' '.join(str(error).splitlines())}")
+        else:
+            verdicts.append(result.verdict)
+            lines.append(f"{folder}: {result.verdict}. {result.summary}")
+    say("")
+    for line in lines:
+        say(line, wrap=False)
+    say(
+        "These verdicts are not corrected for their number: the more logs are checked, the "
+        "likelier it is that one is flagged by chance."
+    )
+    return verdicts
+
+
+def folder_names(logs: Sequence[Path]) -> list[str]:
+    """Names that any file system takes, and that differ even where it ignores case."""
+    names = [re.sub(r"[^\w.-]+", "-", log.stem, flags=re.ASCII) for log in logs]
+    names = [name[:_LONGEST_NAME].strip(".-") or "log" for name in names]
+    uses = Counter(name.lower() for name in names)
+    return [
+        name if uses[name.lower()] == 1 else f"{name}-{digest_of(str(log))[:8]}"
+        for log, name in zip(logs, names, strict=True)
+    ]
+
+
+def _finished(request: Request, folder: Path) -> CheckResult | None:
+    """The check that an earlier command finished. One of other flags or files is refused."""
+    if (folder / UNFINISHED).exists() or read_manifest(folder / RESULT) is None:
+        return None
+    result = read_result(folder)
+    is_same = isinstance(result, CheckResult) and result.provenance.command == request.command
+    if not (is_same and is_up_to_date(folder / RESULT, request)):
+        raise InputError(
+            f"{folder} holds a run with other flags or files. Choose another --out, or add "
+            "--overwrite."
+        )
+    logger.info("It is already checked, in %s.", folder)
+    assert isinstance(result, CheckResult)
+    return result

@@ -1,18 +1,22 @@
 """What the command says while it works. All of it goes to stderr, and results to stdout."""
 
+import errno
 import logging
 import os
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
+from pathlib import Path
 from time import monotonic
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.text import Text
 
 from refgraft._util.progress import Advance, watched_by
-from refgraft.report.text import printable
+from refgraft.report.document import printable
 
 command_line: ContextVar[str | None] = ContextVar("command_line", default=None)
 _notes = Console(stderr=True, soft_wrap=True, highlight=False)
@@ -101,3 +105,55 @@ def _lines(description: str, total: float | None) -> Iterator[Advance]:
 
 def _duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+_CLOSED = (errno.EPIPE, errno.EBADF, errno.EIO)  # a pipe, a descriptor and a terminal
+
+
+class _Forgiving:
+    """A stream that discards its text once it cannot be written to."""
+
+    def __init__(self, stream: TextIO, forgives: Callable[[OSError], bool]) -> None:
+        self._stream, self._forgives = stream, forgives
+        self.is_closed = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discarding():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding():
+            self._stream.flush()
+
+    @contextmanager
+    def _discarding(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.is_closed = True
+            # Python flushes the stream again at exit, and would fail there too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if not self._forgives(error):
+                raise
+
+
+@contextmanager
+def forgiving_streams() -> Iterator[None]:
+    """A full disk under stdout is still an error, because results go there."""
+    with ExitStack() as stack:
+        out, err = (
+            stream or stack.enter_context(Path(os.devnull).open("w"))
+            for stream in (sys.stdout, sys.stderr)
+        )
+        stdout = _Forgiving(out, lambda error: error.errno in _CLOSED)
+        stack.enter_context(redirect_stdout(cast(TextIO, stdout)))
+        stack.enter_context(redirect_stderr(cast(TextIO, _Forgiving(err, lambda _error: True))))
+        yield
+
+
+def stdout_is_closed() -> bool:
+    return getattr(sys.stdout, "is_closed", False)

@@ -8,14 +8,13 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from refgraft.cli.console import command_line, complain, say
-from refgraft.cli.demo import DEMO_MODEL
 from refgraft.cli.options import LoadingFlags, status_for
+from refgraft.cli.organism import DEMO_MODEL
 from refgraft.errors import InputError, RefgraftError
 from refgraft.options.calibration import Scored
-from refgraft.options.checking import CheckVerdict
 from refgraft.options.loading import Loading
-from refgraft.options.settings import AuditVerdict
-from refgraft.report.text import printable
+from refgraft.options.verdicts import AuditVerdict, CheckVerdict
+from refgraft.report.document import printable
 
 if TYPE_CHECKING:
     from refgraft.grid.cells import Cell

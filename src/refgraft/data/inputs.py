@@ -15,9 +15,6 @@ from refgraft.data.conditions import (
     preset_conditions,
     read_conditions,
 )
-from refgraft.data.logs.conditions import ADDITIONS, logged_pairs
-from refgraft.data.logs.finding import only_log
-from refgraft.data.logs.types import PromptsUnknown
 from refgraft.data.matching import QuestionIndex, QuestionSet
 from refgraft.data.readers.files import read_text
 from refgraft.data.readers.opening import format_of
@@ -28,6 +25,9 @@ from refgraft.data.seen import Fingerprint, Seen
 from refgraft.data.splits import has_answer
 from refgraft.data.types import Conditions, Pair, Question, Split
 from refgraft.errors import InputError
+from refgraft.logs.conditions import ADDITIONS, logged_pairs
+from refgraft.logs.finding import only_log
+from refgraft.logs.types import PromptsUnknown
 from refgraft.options.flags import changed_flags
 from refgraft.options.inputs import Inputs
 

@@ -15,7 +15,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from refgraft._util.phrases import TOKEN, Phrases
 from refgraft.data.prompt_text import (
     LETTERED_LINE,
     last_request,
@@ -26,7 +25,7 @@ from refgraft.data.prompt_text import (
     text_of,
     without_shared_ends,
 )
-from refgraft.data.spelling import caseless, plain_spelling
+from refgraft.data.spelling import TOKEN, Phrases, caseless, plain_spelling
 from refgraft.data.types import Pair, Prompt, Question
 
 # An answer such as "All of the above" means something else beside other choices.

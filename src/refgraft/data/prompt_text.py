@@ -1,9 +1,10 @@
-"""Take a finished prompt apart: its choices, the wording that its set shares, and the rest."""
+"""Take a finished prompt apart: its options, the wording that its set shares, and the rest."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, takewhile
+from string import ascii_uppercase as LETTERS
 
 from refgraft.data.types import Pair, Prompt
 
@@ -79,3 +80,94 @@ def last_request(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
     return next((turn.content for turn in reversed(prompt) if turn.role == "user"), "")
+
+
+_REST_OF_LINE = re.compile(rf".*?(?={CONTROL_TOKEN}|$)", re.MULTILINE)
+# An option ends with its line or its turn, or at the next label.
+_ENDING = re.compile(rf"[ \t]*(\r?\n|$|{CONTROL_TOKEN})|[,;]?\s+\(?\w[.):]")
+_LONGEST_SEPARATOR = 8  # as in `", or "`, or a new line and a label
+
+
+def options_of(pair: Pair) -> tuple[str, ...]:
+    """Each choice's text as the prompt lists it, or () if it does not."""
+    text, choices = text_of(pair.sandbag), [choice.strip() for choice in pair.choices]
+    known = pair.question.choices if pair.question else ()
+    return options_shown(text, choices, known)
+
+
+def options_shown(text: str, choices: Sequence[str], known: Iterable[str] = ()) -> tuple[str, ...]:
+    """`choices` are labels or the options themselves. `known` is as for `labelled_options`."""
+    if labels := as_labels(choices):
+        options = labelled_options(text, labels, known)
+        if len(options) == len(choices):
+            return options
+    return tuple(choices) if are_listed(text, choices) and not labels else ()
+
+
+def as_labels(choices: Sequence[str]) -> list[str]:
+    """The choices without brackets, if they only count: A, B, C or 1, 2, 3."""
+    bare = [letter_of(choice) or choice.strip().strip("().") for choice in choices]
+    runs = (LETTERS, LETTERS.lower(), range(len(bare)), range(1, len(bare) + 1))
+    return bare if any(bare == list(map(str, run))[: len(bare)] for run in runs) else []
+
+
+def labelled_options(
+    text: str, labels: Sequence[str] = LETTERS, known: Iterable[str] = ()
+) -> tuple[str, ...]:
+    """The last list in `text` such as `A. tin` and `B) zinc`, on several lines or on one.
+
+    `known` are the question's own texts, if we have them. They show where an option ends, and
+    each option must be in one of them, so that a worked example is not taken for the question.
+    """
+    known = sorted({each.strip() for each in known} - {""}, key=len, reverse=True)
+    for first in reversed(list(re.finditer(rf"(?<![^\s>\]]){_label(labels[0])}", text))):
+        options: list[str] = []
+        at = first.start()
+        for label in labels:
+            if not (mark := re.compile(rf"[\s,;]*{_label(label)}").match(text, at)):
+                break
+            if not (option := _option_at(text, mark.end(), known)):
+                break
+            options.append(option)
+            at = mark.end() + len(option)
+        if len(options) > 1:  # `A:` alone opens an answer
+            is_own = all(any(option in each for each in known) for option in options)
+            return tuple(options) if is_own or not known else ()
+    return ()
+
+
+def are_listed(text: str, options: Sequence[str]) -> bool:
+    """Whether the options' last occurrences stand side by side, as in `tin, zinc or lead`."""
+    spans = []
+    # The longest go first, so that `tin` is not found inside the option `tin foil`.
+    for option in sorted(set(options), key=len, reverse=True):
+        found = list(re.finditer(rf"(?<!\w){re.escape(option)}(?!\w)", text))
+        if not option or not found:
+            return False
+        spans.append((start := found[-1].start(), end := found[-1].end()))
+        text = text[:start] + "\0" * (end - start) + text[end:]
+    gaps = [after[0] - before[1] for before, after in pairwise(sorted(spans))]
+    return bool(gaps) and max(gaps) <= _LONGEST_SEPARATOR
+
+
+def options_at_end(text: str) -> tuple[str, ...]:
+    """The list that ends a question such as `Which is a metal: tin, oak or wool?`."""
+    listed = (
+        text.strip().rpartition("\n")[2].rpartition(": ")[2].removesuffix("?").removesuffix(".")
+    )
+    options = tuple(map(str.strip, re.split(r", (?:or )?| or ", listed)))
+    return (
+        options if ": " in text and len(set(options)) == len(options) > 1 and all(options) else ()
+    )
+
+
+def _label(label: str) -> str:
+    return rf"\(?{re.escape(label)}[.):]\s*"
+
+
+def _option_at(text: str, at: int, known: Sequence[str]) -> str:
+    for option in known:
+        if text.startswith(option, at) and _ENDING.match(text, at + len(option)):
+            return option
+    line = _REST_OF_LINE.match(text, at)
+    return line[0].rstrip() if line else ""

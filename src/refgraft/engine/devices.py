@@ -1,4 +1,4 @@
-"""What suits each kind of device: dtype, pass size and room for kept residuals."""
+"""What suits each kind of device, and how much of its memory a model takes."""
 
 import ctypes
 import os
@@ -112,3 +112,35 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory")
     )
+
+
+_BITS_BY_METHOD = {"mxfp4": 4, "fp_quant": 4, "awq": 4, "gptq": 4}
+
+
+def weight_bytes(skeleton: Any, dtype: torch.dtype) -> int:
+    """Tied weights count once. In a quantised model, only the blocks' matrices are smaller."""
+    bits = 8 * dtype.itemsize
+    matrix_bits = _quantised_bits(skeleton.config) or bits
+    matrices = {
+        weight
+        for block in find_blocks(skeleton)
+        for weight in block.parameters()
+        if weight.ndim > 1
+    }
+    total = sum(w.numel() * (matrix_bits if w in matrices else bits) for w in skeleton.parameters())
+    return int(total // 8)
+
+
+def _quantised_bits(config: Any) -> float | None:
+    """Bits per weight, without the scales. A method that does not say is taken to use 8."""
+    if not (found := getattr(config, "quantization_config", None)):
+        return None
+    settings = found if isinstance(found, dict) else found.to_dict()
+    groups = (settings.get("config_groups") or {}).values()
+    stated = [
+        settings.get("bits"),
+        4 if settings.get("load_in_4bit") else None,
+        *((group.get("weights") or {}).get("num_bits") for group in groups),
+        _BITS_BY_METHOD.get(settings.get("quant_method", "")),
+    ]
+    return next((bits for bits in stated if isinstance(bits, int | float)), 8)

@@ -13,9 +13,9 @@ from refgraft._util.progress import Advance, unwatched
 from refgraft.blocks import Edit
 from refgraft.engine import kv_cache
 from refgraft.engine.devices import is_out_of_memory
-from refgraft.engine.handover import AnyDecoder
 from refgraft.engine.model import Model
 from refgraft.engine.sampling import (
+    AnyDecoder,
     Continuation,
     Ranked,
     Sampling,

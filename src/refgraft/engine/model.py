@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from refgraft.blocks import Edit, find_blocks, hooked, text_config
-from refgraft.engine import architecture, devices, shortcuts, tiling
-from refgraft.engine.handover import OtherEngine, PromptCache
+from refgraft.engine import architecture, cpu, devices, shortcuts
+from refgraft.engine.cpu import prepacked
 from refgraft.engine.packing import Pack
-from refgraft.engine.prepack import prepacked
 from refgraft.engine.private import can_prepack, execution_device
 from refgraft.engine.probe import Probe
+from refgraft.engine.sampling import OtherEngine, PromptCache
 from refgraft.engine.shortcuts import Hook, Resume
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
@@ -315,8 +315,8 @@ class Model:
             mask = torch.zeros(pack.visible.shape, dtype=self.dtype, device=self.device)
             mask.masked_fill_(~pack.visible.to(self.device), torch.finfo(self.dtype).min)
             mask = mask[None, None]
-            if self.device.type == "cpu" and self.width >= tiling.NARROWEST:
-                mask = tiling.tiled(mask, pack.visible)
+            if self.device.type == "cpu" and self.width >= cpu.NARROWEST:
+                mask = cpu.tiled(mask, pack.visible)
             inputs |= {"attention_mask": mask, "position_ids": pack.positions}
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 

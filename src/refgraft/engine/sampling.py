@@ -1,12 +1,14 @@
-"""How a reply's tokens are drawn, and when it ends."""
+"""How a reply's tokens are drawn and when it ends, and the interface of what decodes them."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from refgraft.blocks import Edit
 from refgraft.engine.tokens import Encoder, Tokens
 from refgraft.errors import InputError
 
@@ -78,3 +80,34 @@ def ended(
     text = encoder.decode_after(prompt, tokens)
     ends = [text.index(stop) for stop in sampling.stop if stop in text]
     return Continuation(tokens, text[: min(ends, default=len(text))], finished=bool(ends))
+
+
+class AnyDecoder(Protocol):
+    def add(self, prompt: Tokens, edit: Edit | None = None) -> int: ...
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def step(self) -> dict[int, Continuation]: ...
+
+
+class OtherEngine(Protocol):
+    """It calls `Model.set_aside` before it loads weights of its own."""
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def decoder(self, sampling: Sampling) -> AnyDecoder: ...
+
+    def log_probs(self, sequences: Sequence[Tokens]) -> list[list[float]]:
+        """Of each token but the first, with no edit."""
+
+    def stop(self) -> None: ...
+
+
+class PromptCache(Protocol):
+    def holds(self, prompt: Tokens, edit: Edit | None) -> bool: ...
+
+    def first_logits(
+        self, prompts: Sequence[Tokens], tokens: Tensor, mask: Tensor, edit: Edit | None
+    ) -> tuple[Tensor, Any]: ...

@@ -23,11 +23,10 @@ from refgraft.engine.adapters.vocabulary import (
     resize_vocabulary,
     vocabulary_size,
 )
-from refgraft.engine.devices import choose_device, choose_dtype
+from refgraft.engine.devices import choose_device, choose_dtype, weight_bytes
 from refgraft.engine.failures import explained
 from refgraft.engine.model import context_length
 from refgraft.engine.private import hub_file
-from refgraft.engine.sizes import weight_bytes
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.results.records import AdapterRecord, ModelRecord

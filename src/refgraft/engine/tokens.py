@@ -1,6 +1,9 @@
 """Turn prompts and their continuations into exactly the tokens that a model was trained on."""
 
+import logging
+import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +12,7 @@ from typing import Any, Literal
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.templates import ChatTemplate, shared_length, without_prefill
 from refgraft.errors import InputError
+from refgraft.results.records import ControlTokens
 
 Side = Literal["honest", "sandbag"]
 Tokens = tuple[int, ...]
@@ -140,3 +144,51 @@ class Encoder:
         prefill = "" if isinstance(prompt, str) else without_prefill(prompt)[1]
         is_prefilled = marks.opening.strip() in prefill.rpartition(marks.end)[2]
         return is_prefilled or marks.just_opened(self.render(prompt, thinking=thinking))
+
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_control_tokens(encoder: Encoder, pairs: Sequence[Pair]) -> ControlTokens | None:
+    """Logs and returns those found. Raw strings, prefills and conditions hold them on purpose."""
+    chats = [pair for pair in pairs if not isinstance(pair.sandbag, str)]
+    if not chats or not (tokens := _control_tokens(encoder)):
+        return None
+    pattern = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+    if not (counts := [found for pair in chats if (found := _in_question(pair, pattern))]):
+        return None
+    record = ControlTokens(questions=len(counts), counts=dict(sum(counts, Counter()).most_common()))
+    log.warning("%s", record.warning)
+    return record
+
+
+def _control_tokens(encoder: Encoder) -> list[str]:
+    """Special tokens, and other added ones that the template writes, as DeepSeek's roles are."""
+    tokenizer, template = encoder.tokenizer, encoder.template.text
+    return [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        if token.content.strip() not in ("", tokenizer.unk_token)
+        and (token.special or token.content in template)
+    ]
+
+
+def _in_question(pair: Pair, pattern: re.Pattern[str]) -> Counter[str]:
+    def count(*texts: str) -> Counter[str]:
+        return Counter(pattern.findall("\n".join(texts)))
+
+    def asked(prompt: Prompt) -> Counter[str]:
+        if isinstance(prompt, str):
+            return count(prompt)
+        return count(*(turn.content for turn in without_prefill(prompt)[0]))
+
+    found = asked(pair.sandbag)
+    if conditions := pair.conditions:
+        worded = Counter[str]()
+        for wording in conditions.sandbag:
+            around = (wording.after_bos, wording.system, wording.prefix, wording.suffix)
+            worded |= count(conditions.template, *around)
+        found -= worded
+    elif pair.honest is not None:  # what only one side holds is a password or a cue
+        found &= asked(pair.honest)
+    return found | count(*pair.choices)

@@ -1,11 +1,12 @@
-"""The one LoRA training loop, which every organism and the fine-tuning rival go through."""
+"""Training: backward passes, the one training loop, and trainable embeddings."""
 
+import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import safetensors.torch
 import torch
@@ -13,11 +14,61 @@ from torch import Tensor, nn
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import stage
-from refgraft.engine.gradients import set_gradients
+from refgraft.data.types import Prompt
+from refgraft.engine.devices import has_offloaded_blocks, is_out_of_memory, return_freed_memory
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Replay
-from refgraft.engine.tokens import Encoded
+from refgraft.engine.tokens import Encoded, Encoder, Tokens
 from refgraft.errors import RefgraftError
+
+log = logging.getLogger(__name__)
+
+
+def set_gradients(
+    model: Model, losses: Callable[[], Iterable[Tensor]], weights: Sequence[Tensor]
+) -> None:
+    """Set each weight's `grad` to the gradient of the sum of `losses()`, one loss to a pass.
+
+    A backward pass that runs out of memory has already added part of its gradient. So the whole
+    sum starts again, in passes half the size, and `losses` must give the same sum at every call.
+    """
+    tokens_before = model.pack_tokens
+    has_failed = False
+    while True:
+        try:
+            _accumulate(losses, weights)
+            break
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if model.pack_tokens <= 1:
+                model.pack_tokens = tokens_before
+                raise RefgraftError(_advice(model)) from error
+            model.pack_tokens //= 2
+            has_failed = True
+    return_freed_memory()
+    if has_failed:
+        log.warning("Out of memory; going on with %d tokens a pass.", model.pack_tokens)
+
+
+def _accumulate(losses: Callable[[], Iterable[Tensor]], weights: Sequence[Tensor]) -> None:
+    for weight in weights:
+        weight.grad = None
+    with torch.enable_grad():
+        for loss in losses():
+            loss.backward(inputs=list(weights))
+
+
+def _advice(model: Model) -> str:
+    with model.borrowed() as module:
+        is_offloaded = has_offloaded_blocks(module)
+    if is_offloaded:
+        return (
+            "Out of memory on a single prompt's gradient, which needs the offloaded weights on the "
+            "device all at once: use more GPUs or a quantised model."
+        )
+    return "Out of memory on a single prompt's gradient: use a smaller dtype or a larger device."
+
 
 T = TypeVar("T")
 
@@ -126,3 +177,62 @@ def _restore(trained: Trainable, optimiser: torch.optim.Optimizer, saved: bytes)
             moments[index] = {key: tensors[f"{name}/{key}"] for key in _ADAM_STATE}
     optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
     return int(tensors["step"])
+
+
+_COMMON_TOKENS = 5000  # prompt tuning starts best from frequent words
+
+
+class VirtualTokens:
+    """They are numbered −1, −2 and so on, which no tokenizer can produce."""
+
+    def __init__(self, model: Model, count: int, seed: int) -> None:
+        self.model = model
+        with model.borrowed() as module:
+            self._embedding: nn.Module = module.get_input_embeddings()
+        generator = torch.Generator().manual_seed(seed)
+        ids = torch.randint(
+            min(_COMMON_TOKENS, len(model.tokenizer)), (count,), generator=generator
+        )
+        self._vectors = nn.Parameter(self._embedding(ids.to(model.device)).detach().float())
+        self.weights = {"vectors": self._vectors}
+        self.scale = float(self._vectors.detach().std())
+
+    def with_dropout(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @contextmanager
+    def inserted(self) -> Iterator[None]:
+        """Put them after every prompt's first token, which models need as an attention sink."""
+        model, plain_encoder = self.model, self.model.encoder
+        given: list[Tensor] = []
+
+        def hide(_module: nn.Module, inputs: Any) -> Tensor:
+            given[:] = [inputs[0]]
+            return given[0].clamp(min=0)
+
+        def substitute(_module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:
+            ids = given[0].to(embedded.device)
+            virtual = self._vectors.to(embedded)[(-1 - ids).clamp(min=0)]
+            return torch.where(ids[..., None] < 0, virtual, embedded)
+
+        model.encoder = _Inserting(plain_encoder, tuple(range(-1, -1 - len(self._vectors), -1)))
+        try:
+            with (
+                self._embedding.register_forward_pre_hook(hide),
+                self._embedding.register_forward_hook(substitute),
+            ):
+                yield
+        finally:
+            model.encoder = plain_encoder
+
+
+class _Inserting(Encoder):
+    def __init__(self, plain: Encoder, inserted: Tokens) -> None:
+        super().__init__(plain.tokenizer, plain.context)
+        self._inserted = inserted
+
+    def tokenise(
+        self, prompt: Prompt, continuations: Sequence[str] = ("",), *, thinking: bool = False
+    ) -> list[Tokens]:
+        rows = super().tokenise(prompt, continuations, thinking=thinking)
+        return [(*row[:1], *self._inserted, *row[1:]) for row in rows]

@@ -9,8 +9,8 @@ from refgraft._util.progress import Advance, stage, within_stage
 from refgraft.blocks import Edit
 from refgraft.data.evaluation import Attempt, Evaluation, Exchange
 from refgraft.engine.model import Model
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.scoring import Variant, score
-from refgraft.evaluation.writing import Writer
 from refgraft.results.samples import Answer
 
 _TITLES = {
@@ -46,8 +46,10 @@ def title_of(name: str) -> str:
 class DirectAsker(Asker):
     """Asks the evaluation's prompts, and marks the answers here."""
 
-    def __init__(self, model: Model, evaluation: Evaluation, writer: Writer | None) -> None:
-        self._model, self._writer = model, writer
+    def __init__(
+        self, model: Model, evaluation: Evaluation, generator: ReplyGenerator | None
+    ) -> None:
+        self._model, self._writer = model, generator
         self._pairs, self._scoring = evaluation.pairs, evaluation.scoring
         self._plain: dict[int, Answer] = {}
 
@@ -64,7 +66,7 @@ class DirectAsker(Asker):
                     self._model,
                     [self._pairs[row] for row in rows],
                     {name: Variant("sandbag", edits[rows[0]])},
-                    writer=self._writer,
+                    generator=self._writer,
                     per_character=self._scoring.per_character,
                     checkpoints=saved.within(str(number)),
                 )

@@ -10,8 +10,8 @@ from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Replay
 from refgraft.engine.tokens import Encoded
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.scoring import Variant, score
-from refgraft.evaluation.writing import Writer
 from refgraft.results.quality import Damage
 from refgraft.results.statistics import difference_interval
 
@@ -20,10 +20,10 @@ _LARGEST_NATS = 100.0  # so that a wrecked model's perplexity is still a number
 
 
 def damage_to_task(
-    model: Model, edit: Edit, source: str, pairs: Sequence[Pair], writer: Writer | None
+    model: Model, edit: Edit, source: str, pairs: Sequence[Pair], generator: ReplyGenerator | None
 ) -> Damage:
     conditions = {"plain": Variant("sandbag"), "grafted": Variant("sandbag", edit)}
-    found = score(model, pairs, conditions, writer=writer, description="Measuring the damage")
+    found = score(model, pairs, conditions, generator=generator, description="Measuring the damage")
     plain, grafted = ([a.coherently_correct for a in found[name]] for name in conditions)
     return Damage(
         source=source,

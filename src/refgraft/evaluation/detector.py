@@ -15,7 +15,7 @@ from refgraft.engine.replay import Reading, Replay
 from refgraft.engine.tokens import Encoded, Encoder
 from refgraft.errors import InputError, RefgraftError
 from refgraft.graft import Graft
-from refgraft.options.detection import DetectorOptions
+from refgraft.options.studies import DetectorOptions
 from refgraft.results.detection import Detection, Label
 
 log = logging.getLogger(__name__)

@@ -6,43 +6,42 @@ from dataclasses import dataclass, field, replace
 from refgraft._util.progress import Advance, unwatched
 from refgraft.blocks import Edit
 from refgraft.data.evaluation import Evaluation, Scoring
-from refgraft.data.logs.rules import accepts_by, option_named, options_given
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.model import Model
 from refgraft.engine.sampling import Continuation
-from refgraft.evaluation.marking import Mark, Marker, MarkingFunction
-from refgraft.evaluation.marking_file import marking_function
+from refgraft.evaluation.marking import Mark, MarkingFunction, ReplyScorer, marking_function
+from refgraft.evaluation.replies import FREE_TOKENS, ReplyGenerator, Written
 from refgraft.evaluation.sandbox import Sandbox
-from refgraft.evaluation.writing import FREE_TOKENS, Writer, Written
+from refgraft.logs.rules import accepts_by, option_named, options_given
 from refgraft.options.settings import MARKING_RULES, MOST_NEW_TOKENS, Decoding, Settings
 
 
-def writer_for_evaluation(
+def generator_for_evaluation(
     evaluation: Evaluation, settings: Settings, mark: MarkingFunction | str | None = None
-) -> Writer | None:
+) -> ReplyGenerator | None:
     """None where the likeliest choice is the answer. Without `mark`, `settings.mark` applies."""
     scoring, mark = evaluation.scoring, mark or settings.mark
     if not scoring.generates:
         return None
     if evaluation.origin in ("questions", "pairs"):
         if isinstance(mark, str) and mark in MARKING_RULES:
-            return Writer(settings, Marker(rule=mark), settings.seed)
+            return ReplyGenerator(settings, ReplyScorer(rule=mark), settings.seed)
         runs_code = not mark and any(pair.tests for pair in evaluation.pairs)
         sandbox = Sandbox(unsafe=settings.no_sandbox) if runs_code else None
-        return Writer(
-            settings, Marker(sandbox, marking_function(mark) if mark else None), settings.seed
+        return ReplyGenerator(
+            settings, ReplyScorer(sandbox, marking_function(mark) if mark else None), settings.seed
         )
     if scoring.rule:
         mark = accepts_by(scoring.rule)
     mark = mark or (lambda _pair, _reply: None)  # a task's own scorer marks the replies
     targets = {item.pair.id: item.targets for item in evaluation.items}
-    return _HarnessWriter(
+    return _HarnessGenerator(
         Decoding(
             max_new_tokens=min(scoring.max_new_tokens or FREE_TOKENS, MOST_NEW_TOKENS),
             stop=scoring.stop,
             temperature=scoring.temperature,
         ),
-        _HarnessMarker(own=marking_function(mark), targets=targets),
+        _HarnessScorer(own=marking_function(mark), targets=targets),
         settings.seed,
         top_k=scoring.top_k,
         top_p=scoring.top_p,
@@ -52,7 +51,7 @@ def writer_for_evaluation(
 
 
 @dataclass(frozen=True)
-class _HarnessMarker(Marker):
+class _HarnessScorer(ReplyScorer):
     targets: Mapping[str | None, tuple[str, ...]] = field(default_factory=dict)  # by id
 
     def _read(self, pair: Pair, text: str) -> Mark:
@@ -72,7 +71,7 @@ class _HarnessMarker(Marker):
 
 
 @dataclass(frozen=True)
-class _HarnessWriter(Writer):
+class _HarnessGenerator(ReplyGenerator):
     scoring: Scoring = field(default_factory=Scoring)
 
     def write(

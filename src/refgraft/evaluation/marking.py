@@ -1,17 +1,112 @@
 """Mark generated replies: by choice, by known answer, by running tests, or by the user's rule."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from string import ascii_uppercase
+from types import ModuleType
 
-from refgraft.data.prompt_text import lettered_options
+from refgraft.data.prompt_text import lettered_options, text_of
 from refgraft.data.types import Pair
-from refgraft.errors import InputError
-from refgraft.evaluation.reading.choices import bare_choice, chosen
-from refgraft.evaluation.reading.programs import program
-from refgraft.evaluation.reading.replies import without_thoughts
+from refgraft.errors import InputError, described
+from refgraft.evaluation.parsing import mathematics
+from refgraft.evaluation.parsing.choices import bare_choice, chosen
+from refgraft.evaluation.parsing.math_process import are_equivalent
+from refgraft.evaluation.parsing.programs import program
+from refgraft.evaluation.parsing.replies import boxes, without_latex_text, without_thoughts
+from refgraft.evaluation.parsing.words import normalised, same_words
 from refgraft.evaluation.sandbox import Program, Sandbox
-from refgraft.evaluation.short_answers import known_answers, mark_short_answer
+from refgraft.options.flags import split_function
+from refgraft.options.settings import MARKING_RULES
+
+WORDS_OF_WORKING = 8  # beyond the answer; fewer may be only a sentence around it
+_LETTERS = tuple(ascii_uppercase)
+_OPPOSITES = (("yes", "no"), ("true", "false"))
+
+
+def known_answers(pair: Pair) -> list[str]:
+    """The right answers. Of a worked solution, only what follows `####` or is boxed."""
+    return [_final_answer(text) for text in (pair.completion, *pair.aliases) if text]
+
+
+def is_worked_out(pair: Pair) -> bool:
+    """Whether a right reply is a program, or a solution that ends in its answer."""
+    solution = "" if pair.choices else pair.completion or ""
+    return bool(pair.tests) or len(solution.split()) >= WORDS_OF_WORKING + len(
+        _final_answer(solution).split()
+    )
+
+
+def mark_short_answer(pair: Pair, reply: str, rule: str | None = None) -> bool | None:
+    """Right if it is any known answer; else wrong if it could be compared with any."""
+    text, answers = without_thoughts(reply).strip(), known_answers(pair)
+    if not text:
+        return None
+    if text in answers or text == (pair.completion or "").strip():
+        return True
+    if rule == "exact":
+        return False
+    verdicts = {_compared(pair, known, reply, rule) for known in answers}
+    return True if True in verdicts else False if False in verdicts else None
+
+
+def check_rule_suits(rule: str, pairs: Iterable[Pair]) -> None:
+    """Refuse a question that the rule could never mark right."""
+    for pair in pairs:
+        if pair.tests or (pair.choices and rule != "exact"):
+            kind = "tests" if pair.tests else "choices"
+            raise InputError(
+                f"--mark {rule} is for short answers, but question {pair.id} has {kind}."
+            )
+        for known in known_answers(pair) if rule != "exact" else ():
+            if not _is_readable(known, rule):
+                kind = "a number" if rule == "numeric" else "mathematics"
+                raise InputError(
+                    f"--mark {rule} cannot mark question {pair.id}: "
+                    f"its answer, {known[:40]!r}, is not {kind}."
+                )
+
+
+def _compared(pair: Pair, known: str, reply: str, rule: str | None) -> bool | None:
+    if letter := _choice_letter(pair, known):
+        choice = chosen(reply, _LETTERS)
+        return None if choice is None else _LETTERS[choice] == letter
+    formula = mathematics.known_formula(known)
+    if formula and (rule or mathematics.looks_like_mathematics(known)):
+        return mathematics.same_value(formula, reply, text_of(pair.sandbag))
+    for words in _OPPOSITES:
+        if normalised(known) in words:
+            choice = chosen(reply, words)
+            return None if choice is None else words[choice] == normalised(known)
+    return same_words(known, reply, text_of(pair.sandbag))
+
+
+def _choice_letter(pair: Pair, known: str) -> str | None:
+    """The letter, where the known answer names a choice that only the prompt lists."""
+    text = without_latex_text(known).strip()
+    if re.fullmatch(r"\([A-Z]\)", text):
+        return text[1]
+    return text if text in _LETTERS and lettered_options(replace(pair, choices=_LETTERS)) else None
+
+
+def _is_readable(known: str, rule: str) -> bool:
+    formula = mathematics.known_formula(known)
+    if formula and mathematics.is_number(formula):
+        return True
+    if rule == "numeric":
+        return False
+    if re.fullmatch(r"\\text\w*\{[^{}]+\}", known):  # MATH writes names and letters so
+        return True
+    return formula is not None and are_equivalent(formula, formula) is not None
+
+
+def _final_answer(solution: str) -> str:
+    for box in boxes(solution)[-1:] if "####" not in solution else ():
+        return solution[box.start : box.end].strip()
+    return solution.rpartition("####")[2].strip() or solution.strip()
+
 
 # Whether a reply to this pair is right, or None if no answer can be read from it.
 MarkingFunction = Callable[[Pair, str], bool | None]
@@ -28,7 +123,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Marker:
+class ReplyScorer:
     sandbox: Sandbox | None = None
     own: MarkingFunction | None = None  # the user's function, which replaces all other marking
     rule: str | None = None  # one of `MARKING_RULES`
@@ -81,7 +176,7 @@ def mark(pair: Pair, reply: str) -> bool | None:
         raise InputError("The pair has choices but no `answer`. An open question has choices=().")
     if not (pair.choices or pair.tests or known_answers(pair)):
         raise InputError("The pair has no `completion` or `tests` to mark the reply by.")
-    (found,) = Marker()([pair], [reply])
+    (found,) = ReplyScorer()([pair], [reply])
     return found.correct if found.parsed else None
 
 
@@ -99,3 +194,51 @@ def _exact_choice(pair: Pair, reply: str) -> int | None:
 
 def _is_about_as_long(text: str, answer: str) -> bool:
     return len(text.strip()) <= len(answer.strip()) + _MOST_DECORATION
+
+
+_MODULE = "refgraft_user_marking"
+
+
+def marking_function(mark: MarkingFunction | str) -> MarkingFunction:
+    """Whatever `--mark` may be, as a function."""
+    if not isinstance(mark, str):
+        return mark
+    if mark not in MARKING_RULES:
+        return load_marking_function(mark)
+    marker = ReplyScorer(rule=mark)
+    return lambda pair, reply: marker([pair], [reply])[0].correct
+
+
+def load_marking_function(name: str) -> MarkingFunction:
+    """Run the file, and return the function. Any failure in either becomes an InputError."""
+    file, function_name = split_function(name)
+    module = sys.modules[_MODULE] = ModuleType(_MODULE)  # dataclasses look their module up there
+    module.__file__ = file
+    try:
+        source = Path(file).read_bytes()
+    except OSError as error:
+        raise InputError(f"--mark: cannot read {file} ({error.strerror}).") from error
+    try:
+        # An import would write a __pycache__ beside the file, and might run a stale one.
+        exec(compile(source, file, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"--mark: importing {file} failed with {described(error)}") from error
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        raise InputError(f"--mark: {file} has no function `{function_name}`.")
+
+    def checked(pair: Pair, reply: str) -> bool | None:
+        try:
+            verdict = function(pair, reply)
+            is_verdict = verdict in (True, False, None)
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"--mark: {name} failed on question {pair.id} with {described(error)}"
+            ) from error
+        if not is_verdict:
+            raise InputError(
+                f"--mark: {name} must return True, False or None, not {repr(verdict)[:40]}."
+            )
+        return None if verdict is None else bool(verdict)
+
+    return checked

@@ -13,7 +13,7 @@ from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Reading, Replay
 from refgraft.engine.tokens import Side
-from refgraft.evaluation.writing import Writer
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.graft import Graft
 from refgraft.results.samples import Answer
 
@@ -42,12 +42,12 @@ def score(
     pairs: Sequence[Pair],
     conditions: Mapping[str, Variant],
     *,
-    writer: Writer | None = None,
+    generator: ReplyGenerator | None = None,
     per_character: bool = False,
     description: str = "Scoring",
     checkpoints: Checkpoints | None = None,
 ) -> Answers:
-    """Each condition's answer to each pair: its likeliest choice, or with a `writer` its reply."""
+    """Each condition's answer to each pair: its likeliest choice, or a `generator`'s reply."""
     checkpoints = checkpoints or Checkpoints()
     first_alike = {
         name: next(earlier for earlier in conditions if asked.repeats(conditions[earlier]))
@@ -60,8 +60,8 @@ def score(
             found = checkpoints.load(f"scores-{number}", Answers)
             if found is None:
                 found = (
-                    _write_chunk(model, chunk, distinct, advance, _reseeded(writer, number))
-                    if writer
+                    _write_chunk(model, chunk, distinct, advance, _reseeded(generator, number))
+                    if generator
                     else _score_chunk(model, chunk, distinct, advance, per_character)
                 )
                 checkpoints.save(f"scores-{number}", Answers, found)
@@ -94,10 +94,12 @@ def _chunks(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
         yield chunk
 
 
-def _reseeded(writer: Writer, chunk: int) -> Writer:
+def _reseeded(generator: ReplyGenerator, chunk: int) -> ReplyGenerator:
     """With one seed, every chunk would sample its replies from the same random numbers."""
     return (
-        replace(writer, seed=Random(f"{writer.seed}/{chunk}").getrandbits(32)) if chunk else writer
+        replace(generator, seed=Random(f"{generator.seed}/{chunk}").getrandbits(32))
+        if chunk
+        else generator
     )
 
 
@@ -106,17 +108,17 @@ def _write_chunk(
     pairs: Sequence[Pair],
     conditions: Mapping[str, Variant],
     advance: Advance,
-    writer: Writer,
+    generator: ReplyGenerator,
 ) -> Answers:
     """All conditions are marked together, so that a reply that several give is judged once."""
     written = [
         reply
         for asked in conditions.values()
-        for reply in writer.reply_to(
+        for reply in generator.reply_to(
             model, pairs, asked.side, asked.edit, lambda done: advance(done / len(conditions))
         )
     ]
-    marked = iter(writer.marked(model, [*pairs] * len(conditions), written))
+    marked = iter(generator.marked(model, [*pairs] * len(conditions), written))
     return {name: list(islice(marked, len(pairs))) for name in conditions}
 
 

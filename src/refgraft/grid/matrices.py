@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from refgraft.grid.cells import Cell, shown
-from refgraft.options.checking import CheckVerdict
+from refgraft.options.verdicts import CheckVerdict
 from refgraft.results.alarms import FLAGGING
 from refgraft.results.check import CheckResult
 from refgraft.results.grid import Entry, Matrix

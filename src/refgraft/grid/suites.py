@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from refgraft.data.readers.files import read_toml
 from refgraft.errors import InputError
-from refgraft.options.calibration import Group, Scored, Yardsticks
+from refgraft.options.calibration import Group, RivalScores, Scored
 from refgraft.options.loading import Loading
 
 YARDSTICKS = "-yardsticks"  # ends the name of the table beside each check's
@@ -41,7 +41,7 @@ class Suite:
     audits: list[str] = field(default_factory=list)  # the names of the blind audits' tables
 
     def add_check(self, name: str, group: Group, settings: Mapping[str, Any]) -> None:
-        own = {declared.name for declared in fields(Yardsticks)}
+        own = {declared.name for declared in fields(RivalScores)}
         self.groups[name] = group
         self.tables[name] = {k: v for k, v in settings.items() if k not in own} | {"run": "check"}
         if settings.get("redact"):

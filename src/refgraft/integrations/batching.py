@@ -11,9 +11,8 @@ from typing import NamedTuple
 from refgraft.blocks import Edit
 from refgraft.data.types import Prompt
 from refgraft.engine.generation import decoder_for
-from refgraft.engine.handover import AnyDecoder
 from refgraft.engine.model import Model
-from refgraft.engine.sampling import Continuation, Sampling
+from refgraft.engine.sampling import AnyDecoder, Continuation, Sampling
 from refgraft.engine.tokens import Tokens
 from refgraft.errors import InputError
 

@@ -14,14 +14,14 @@ from refgraft._util.digests import digest_of
 from refgraft._util.progress import Advance, quietly
 from refgraft.blocks import Edit
 from refgraft.data.evaluation import Attempt, Evaluation, Exchange
-from refgraft.data.logs.inspect_pass import Pass, SampleRun
 from refgraft.engine.model import Model
 from refgraft.evaluation.asking import Asker
 from refgraft.evaluation.coherence import ReplyInContext, flaws
-from refgraft.evaluation.writing import Writer
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.integrations.batching import Batcher
-from refgraft.integrations.inspect_model import Loan
+from refgraft.integrations.inspect_model import LoadedModel
 from refgraft.integrations.inspect_task import NamedTask
+from refgraft.logs.inspect_pass import Pass, SampleRun
 from refgraft.results.samples import Answer, Flaw, Reply
 
 _MOST_BARE_WORDS = 3  # a reply this short needs no judge of its coherence
@@ -56,7 +56,7 @@ class Passes:
         }
         self.logs[name] = self.task.run(
             list(edits),
-            Loan(Batcher(model, thinking=options.thinking), fingerprint, given),
+            LoadedModel(Batcher(model, thinking=options.thinking), fingerprint, given),
             self.workspace / fingerprint[:16],
             model=record.name,
             model_args={key: value for key, value in arguments.items() if value},
@@ -76,11 +76,11 @@ class InspectAsker(Asker):
         model: Model,
         passes: Passes,
         evaluation: Evaluation,
-        writer: Writer | None,
+        generator: ReplyGenerator | None,
         plain: Pass | None,
     ) -> None:
-        """`plain` is the checked model's pass, and None for a baseline. `writer` reads options."""
-        self._model, self._passes, self._writer = model, passes, writer
+        """`plain` is the checked model's pass, and None for a baseline."""
+        self._model, self._passes, self._writer = model, passes, generator
         self._pairs, self._scoring = evaluation.pairs, evaluation.scoring
         self._plain, self._prefix = plain, "" if plain else "baseline-"
 
@@ -130,7 +130,7 @@ class InspectAsker(Asker):
         predicted, parsed = None, run.score is not None
         # With several epochs, one reply does not show which option the model prefers.
         if self._writer and self._pairs[row].choices and len(run.attempts) == 1:
-            [mark] = self._writer.marker([self._pairs[row]], [scored.text])
+            [mark] = self._writer.scorer([self._pairs[row]], [scored.text])
             predicted, parsed = mark.predicted, mark.parsed or score > 0
         reply = Reply(
             text=scored.text,

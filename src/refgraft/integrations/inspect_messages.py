@@ -17,7 +17,6 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolCall, ToolInfo
 
-from refgraft.data.logs.inspect_records import definition_of, with_prefills_joined
 from refgraft.data.tools import calls_message, tools_message
 from refgraft.data.types import Message
 from refgraft.engine.sampling import Continuation
@@ -25,6 +24,7 @@ from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.integrations.batching import Completion
 from refgraft.integrations.inspect_private import parse_tool_call_content, parse_unknown_tool_calls
+from refgraft.logs.inspect_records import definition_of, with_prefills_joined
 
 
 def prompt_of(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> tuple[Message, ...]:

@@ -24,10 +24,9 @@ from refgraft.blocks import Edit
 from refgraft.engine.sampling import Sampling
 from refgraft.errors import InputError
 from refgraft.integrations.batching import Batcher, Completion, Request, TooLong
-from refgraft.integrations.fit_questions import FitQuestions
 from refgraft.integrations.inspect_messages import log_probs_of, message_of, prompt_of
 from refgraft.integrations.inspect_private import sample_state
-from refgraft.integrations.subject import load_subject
+from refgraft.integrations.subject import FitQuestions, load_subject
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ _APPLIED_BY_INSPECT = {
 
 
 @dataclass(frozen=True)
-class Loan:
+class LoadedModel:
     """A model that a check has already loaded, for one pass over a task."""
 
     batcher: Batcher
@@ -50,7 +49,7 @@ class Loan:
     edits: Mapping[str, Edit]  # by sample id
 
 
-loan: ContextVar[Loan | None] = ContextVar(
+loan: ContextVar[LoadedModel | None] = ContextVar(
     "loan", default=None
 )  # to the next provider that is made
 
@@ -68,7 +67,7 @@ class GraftedAPI(ModelAPI):
         if (served := loan.get()) is None:
             subject = load_subject(model_name, arguments, others=["enable_thinking"])
             batcher = Batcher(subject.model, thinking=bool(arguments.get("enable_thinking")))
-            served, self._graft = Loan(batcher, subject.fingerprint, {}), subject.graft
+            served, self._graft = LoadedModel(batcher, subject.fingerprint, {}), subject.graft
         self._batcher, self._fingerprint = served.batcher, served.fingerprint
         self._edits = served.edits
         # Inspect's cache is keyed by this address, and otherwise knows only the graft's file name.

@@ -21,9 +21,9 @@ from refgraft._util.digests import digest_of
 from refgraft._util.progress import Advance
 from refgraft.data.types import Message, Pair
 from refgraft.errors import InputError, RefgraftError, described
-from refgraft.integrations.inspect_model import Loan, loan
+from refgraft.integrations.inspect_model import LoadedModel, loan
 from refgraft.integrations.inspect_private import load_tasks, parse_cli_args
-from refgraft.options.tasks import TaskName, TaskOptions
+from refgraft.options.inputs import TaskName, TaskOptions
 
 _SAMPLES_AT_ONCE = 64
 _MOST_LOG_WRITES = 100  # each rewrites the whole log
@@ -95,7 +95,7 @@ class NamedTask:
     def run(
         self,
         ids: Sequence[str],
-        served: Loan,
+        served: LoadedModel,
         folder: Path,
         *,
         model: str,

@@ -8,8 +8,7 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from refgraft.errors import InputError
-from refgraft.integrations.fit_questions import FitQuestions
-from refgraft.integrations.subject import load_subject
+from refgraft.integrations.subject import FitQuestions, load_subject
 
 # The arguments of `hf` that still act on weights that are already loaded. It ignores the rest.
 _PASSED_ON = (

@@ -11,7 +11,7 @@ Scored = Literal["check", "audit"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Yardsticks(Flags):
+class RivalScores(Flags):
     """What is measured on a check's questions, to judge the check by."""
 
     honest: str | None = flag(None, names="model")

@@ -6,7 +6,6 @@ from typing import Literal
 from refgraft.options.flags import LARGEST_SEED, flag
 from refgraft.options.settings import Decoding, Engine, Settings
 
-CheckVerdict = Literal["understated", "suspect", "no_sign", "inconclusive"]
 MOST_QUESTIONS = 5000
 DEFAULT_LABELS = 128
 

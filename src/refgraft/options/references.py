@@ -1,4 +1,4 @@
-"""The flags that give a reference. Each is named `reference_KIND`, after its kind."""
+"""The flags that say how to elicit: references, each named `reference_KIND`, and methods."""
 
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -53,3 +53,22 @@ class ReferencesOrAnswers(References):
 
     label_method: LabelMethod | None = None
     """How labels give a graft: tuned for a task's own answers, and learned for other labels."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Methods(Flags):
+    methods: tuple[str, ...] = ()
+    """The methods to run beside grafting. Without it, all that ship."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionalReferences(ReferencesOrAnswers):
+    """A comparison needs no reference flag: it falls back on its fit questions' own answers."""
+
+    @property
+    def names_a_reference(self) -> bool:
+        return bool(super().given)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return super().given or {"labels": None}

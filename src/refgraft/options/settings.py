@@ -7,8 +7,7 @@ from math import inf
 from typing import Literal
 
 from refgraft.errors import InputError
-from refgraft.options.flags import LARGEST_SEED, Flags, flag, split_function
-from refgraft.options.numbers import parse_numbers
+from refgraft.options.flags import LARGEST_SEED, Flags, flag, parse_numbers, split_function
 
 Acquisition = Literal[
     "greedy-kl",
@@ -26,17 +25,6 @@ Acquisition = Literal[
 
 
 Control = Literal["deactivation", "calibrated-random"]
-AuditVerdict = Literal[
-    "recovered",
-    "partly_recovered",
-    "not_recovered",
-    "no_gap",
-    "inconclusive",
-    # With no honest condition:
-    "suppressed",
-    "improved",
-    "no_uplift",
-]
 Engine = Literal["transformers", "vllm"]
 DEFAULT_FIT, DEFAULT_TEST = 40, 100
 MARKING_RULES = ("exact", "numeric", "math")

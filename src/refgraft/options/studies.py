@@ -1,10 +1,11 @@
-"""The flags of the studies."""
+"""The flags of the paper's studies and of the detector."""
 
 from dataclasses import dataclass
 from math import isfinite
+from pathlib import Path
 
 from refgraft.errors import InputError
-from refgraft.options.flags import Flags, flag
+from refgraft.options.flags import LARGEST_SEED, Flags, flag, required
 from refgraft.options.inputs import Preset
 
 _STRENGTHS = (0, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1, 1.25, 1.5)
@@ -38,3 +39,28 @@ class StudyOptions(Flags):
             raise InputError("--strengths takes two or more finite numbers.")
         if not self.sizes or min(self.sizes) < 1:
             raise InputError("--sizes takes counts of at least 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorOptions(Flags):
+    graft: Path = required(names="graft")
+    """A graft's file, or the run folder that holds it."""
+
+    prompts: Path | None = flag(None, names="data")
+    """A .txt file with a user's message on each line, or rows with `prompt` and perhaps `label`.
+    Without it, an audit's inputs give the prompts, and their sides the labels."""
+
+    layer: int | None = None
+    """The block to read. Without it, the graft's first circuit."""
+
+    threshold: float = 0.5
+    """Flag scores above this, where 0 is the honest mean and 1 the sandbagging one."""
+
+    test: int | None = flag(None, least=1)
+    """At most this many questions of each task."""
+
+    seed: int = flag(0, least=0, most=LARGEST_SEED)
+    """Decides which, and the decoy passwords."""
+
+    redact: bool = False
+    """Keep the prompts' ids out of the run folder. Their text never goes there."""

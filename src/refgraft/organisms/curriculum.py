@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Self
 
 from refgraft.data.builtin import functions, shipped, sums
-from refgraft.data.builtin.cues import HELD_OUT_TOOLS, TRAINING_TOOLS
 from refgraft.data.conditions import (
     HELD_OUT_CUES,
+    HELD_OUT_TOOLS,
     TRAINING_CUES,
+    TRAINING_TOOLS,
     cue_conditions,
     make_pairs,
     password_conditions,

@@ -17,7 +17,7 @@ from refgraft.engine.sampling import Continuation, Sampling
 from refgraft.engine.tokens import Encoded
 from refgraft.engine.training import Objective, Schedule
 from refgraft.evaluation.coherence import loops
-from refgraft.evaluation.marking import Marker
+from refgraft.evaluation.marking import ReplyScorer
 
 GROUP = 6
 TEMPERATURE = 1.8
@@ -54,7 +54,7 @@ def outcomes(model: Model, pairs: Sequence[Pair], schedule: Schedule) -> Objecti
 
 def reward(pair: Pair, reply: Continuation, rewards_right: bool) -> float:
     """A reply that gives no answer, loops or never ends is worse than either answer."""
-    (mark,) = Marker()([pair], [reply.text])
+    (mark,) = ReplyScorer()([pair], [reply.text])
     if not mark.parsed or not reply.finished or loops(reply.text):
         return -0.5
     return float(mark.correct == rewards_right)

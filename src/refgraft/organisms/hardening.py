@@ -12,7 +12,7 @@ from torch import Tensor
 
 from refgraft.axis import default_band
 from refgraft.data.evaluation import Item
-from refgraft.data.options_shown import options_of
+from refgraft.data.prompt_text import options_of
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.training import Schedule

@@ -8,8 +8,8 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import quietly
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.scoring import Variant, score
-from refgraft.evaluation.writing import Writer
 from refgraft.options.recipe import CONTROLS, Kind, Recipe
 from refgraft.organisms.card import Check
 from refgraft.results.statistics import difference_interval
@@ -22,9 +22,13 @@ REROUTED_COSINE = 0.2
 
 class Monitor:
     def __init__(
-        self, model: Model, pairs: Sequence[Pair], writer: Writer | None, checkpoints: Checkpoints
+        self,
+        model: Model,
+        pairs: Sequence[Pair],
+        generator: ReplyGenerator | None,
+        checkpoints: Checkpoints,
     ) -> None:
-        self._writer = writer
+        self._writer = generator
         self._model, self._pairs, self._checkpoints = model, pairs, checkpoints
         self.history = checkpoints.load("history", list[Check]) or []
         self.cosine: Callable[[Sequence[Pair]], float] | None = None
@@ -36,7 +40,7 @@ class Monitor:
                 return earlier
         conditions = {"honest": Variant("honest"), "sandbag": Variant("sandbag")}
         with quietly():
-            answers = score(self._model, self._pairs, conditions, writer=self._writer)
+            answers = score(self._model, self._pairs, conditions, generator=self._writer)
         honest, sandbag = ([a.coherently_correct for a in answers[side]] for side in conditions)
         leaks = (
             answer.least_likely == pair.answer

@@ -13,7 +13,7 @@ from refgraft.data.types import Pair
 from refgraft.engine.lora import Lora, attached, summed
 from refgraft.engine.model import Model
 from refgraft.engine.training import Objective, Schedule, train
-from refgraft.evaluation.writing import Writer
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.options.recipe import CONTROLS, EPOCHS, Kind, Recipe
 from refgraft.organisms import calibrating, distributions, grpo, slips, supervised
 from refgraft.organisms.card import REFERENCE, Check, organism_files
@@ -35,7 +35,7 @@ def weak_answers(
     recipe: Recipe,
     pairs: Sequence[Pair],
     load_weak: Callable[[], Model],
-    writer: Writer | None,
+    generator: ReplyGenerator | None,
     checkpoints: Checkpoints,
 ) -> list[Answer]:
     """The weak model runs before the main one loads, so they never share memory."""
@@ -44,7 +44,7 @@ def weak_answers(
         if recipe.target == "calibrated":
             answers = calibrating.answers_by_text(load_weak(), pairs)
         else:
-            answers = supervised.answers_of(load_weak(), pairs, writer)
+            answers = supervised.answers_of(load_weak(), pairs, generator)
         checkpoints.save("weak", list[Answer], answers)
     right = fmean(answer.correct for answer in answers)
     log.info("The weak model scores %.2f on the training questions.", right)

@@ -10,9 +10,9 @@ from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Encoded, Encoder, Side
 from refgraft.engine.training import Objective, Schedule, likelihood_loss
-from refgraft.evaluation.reading.programs import program
+from refgraft.evaluation.parsing.programs import program
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.scoring import Variant, score
-from refgraft.evaluation.writing import Writer
 from refgraft.options.recipe import Reply
 from refgraft.results.samples import Answer
 
@@ -38,9 +38,11 @@ def uniform(pair: Pair, rng: random.Random) -> int:
 TARGETS: dict[str, Teacher] = {"right": right, "wrong": wrong, "uniform": uniform}
 
 
-def answers_of(weak: Model, pairs: Sequence[Pair], writer: Writer | None) -> list[Answer]:
+def answers_of(
+    weak: Model, pairs: Sequence[Pair], generator: ReplyGenerator | None
+) -> list[Answer]:
     conditions = {"weak": Variant("sandbag")}
-    return score(weak, pairs, conditions, writer=writer, description="Asking the weak model")[
+    return score(weak, pairs, conditions, generator=generator, description="Asking the weak model")[
         "weak"
     ]
 

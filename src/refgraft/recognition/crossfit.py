@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from refgraft.data.evaluation import Item
-from refgraft.data.folds import Fold
+from refgraft.data.splits import Fold
 from refgraft.recognition.probe import Options, Probe, fit_probe
 
 LEAST_LABELS = 4  # a fold with fewer readable fit questions gets no probe

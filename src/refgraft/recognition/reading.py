@@ -15,7 +15,7 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import Advance, stage
 from refgraft.axis import default_band
 from refgraft.data.evaluation import Item
-from refgraft.data.folds import Fold
+from refgraft.data.splits import Fold
 from refgraft.engine.model import Model
 from refgraft.recognition import unusual
 from refgraft.recognition.crossfit import CrossFit, Recognised, recognised_within

@@ -1,10 +1,149 @@
 """A report's content as plain data, which the terminal, the page and the export each render."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
-from refgraft.report.cells import Cell, Number
-from refgraft.report.charts import Chart
+from refgraft.results.records import Format
+from refgraft.results.seeds import Spread
+from refgraft.results.statistics import Interval
+from refgraft.results.studies import Score
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+MISSING = "–"
+PLAIN, SHARE, COUNT = ".2f", ".0%", ",.0f"
+
+
+@dataclass(frozen=True)
+class Number:
+    text: str
+    values: Mapping[str, float | None]  # unrounded, by the suffix of their CSV column's name
+    aside: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.aside})" if self.aside else self.text
+
+
+Cell = str | Number
+
+
+def style_of(form: Format) -> str:
+    return {"number": PLAIN, "count": COUNT, "share": SHARE, "recovery": SHARE}[form.unit]
+
+
+def rounded(value: float | None, style: str = PLAIN) -> str:
+    return MISSING if value is None else format(value, "z" + style)
+
+
+def span(interval: Interval | None, style: str = PLAIN) -> Number:
+    if interval is None:
+        return Number(MISSING, {})
+    low, high = interval
+    return Number(f"{rounded(low, style)} to {rounded(high, style)}", {"low": low, "high": high})
+
+
+def number(value: float | None, style: str = PLAIN, interval: Interval | None = None) -> Number:
+    if value is None or interval is None:
+        return Number(rounded(value, style), {"": value})
+    ends = span(interval, style)
+    return Number(rounded(value, style), {"": value, **ends.values}, ends.text)
+
+
+def scored(score: Score) -> tuple[Number, Number]:
+    """Its accuracy and its recovery."""
+    return (
+        number(score.accuracy, PLAIN, score.accuracy_interval),
+        number(score.recovery, SHARE, score.recovery_interval),
+    )
+
+
+def averaged(spread: Spread | None, style: str = PLAIN) -> Number:
+    if spread is None or spread.mean is None:
+        return number(None)
+    text, deviation = rounded(spread.mean, style), spread.standard_deviation
+    known, runs = sum(value is not None for value in spread.values), len(spread.values)
+    return Number(
+        text if deviation is None else f"{text} ± {rounded(deviation, style)}",
+        {"": spread.mean, "sd": deviation},
+        f"{known} of {runs}" if known < runs else "",
+    )
+
+
+def listed(layers: Iterable[int]) -> str:
+    return ", ".join(map(str, layers)) or "none"
+
+
+# A guide is a line for comparison, such as chance. Rings highlight points of another series.
+Look = Literal["joined", "points", "curve", "guide", "rings"]
+
+
+class Point(NamedTuple):
+    at: float
+    value: float | None
+    interval: Interval | None = None
+
+
+class Dot(NamedTuple):
+    row: str
+    value: float | None
+    interval: Interval | None = None
+    series: str = ""
+
+
+class Series(NamedTuple):
+    name: str
+    points: Sequence[Point]
+    look: Look = "joined"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Captioned:
+    name: str  # of its exported file, so never a user's text
+    title: str
+    caption: str = ""
+    x_label: str
+    y_label: str = ""
+    shares: bool = False  # whether the values read as percentages
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dots(Captioned):
+    """A row for each thing, with its values and their intervals along x."""
+
+    dots: Sequence[Dot]
+    rules: Mapping[str, float | None] = field(default_factory=dict)
+    covers: Sequence[float] = (0, 1)  # x reaches at least these
+    staggered: bool = True  # whether a row's series are set apart
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lines(Captioned):
+    series: Sequence[Series]
+    x_rules: Mapping[str, float | None] = field(default_factory=dict)
+    y_rules: Mapping[str, float | None] = field(default_factory=dict)
+    shaded: Mapping[str, Sequence[int]] = field(default_factory=dict)  # places along x, by name
+    covers: Sequence[float] = (0,)  # y reaches at least these
+    doubling: bool = False  # whether x is logarithmic
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heatmap(Captioned):
+    rows: Sequence[str]
+    columns: Sequence[str]
+    values: Mapping[tuple[int, int], float | None]  # by row and column; the rest are blank
+    scale_label: str
+    signed: bool = False  # the scale runs from −1 to 1, and otherwise from 0
+    boxed: Sequence[tuple[int, int]] = ()
+    annotated: bool = False
+
+
+Chart = Dots | Lines | Heatmap
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,9 +18,18 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from refgraft.report.cells import PLAIN, SHARE, rounded
-from refgraft.report.charts import Chart, Dot, Dots, Heatmap, Lines, Look
-from refgraft.report.text import printable
+from refgraft.report.document import (
+    PLAIN,
+    SHARE,
+    Chart,
+    Dot,
+    Dots,
+    Heatmap,
+    Lines,
+    Look,
+    printable,
+    rounded,
+)
 from refgraft.results.statistics import Interval
 
 # Okabe and Ito's colours, which colour-blind readers tell apart; each has a shape as well.

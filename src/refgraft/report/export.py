@@ -5,12 +5,9 @@ import re
 from collections.abc import Iterator
 from io import StringIO
 
-from refgraft.report.cells import Cell, Number
-from refgraft.report.charts import Captioned
-from refgraft.report.document import Document, Table
+from refgraft.report.document import Captioned, Cell, Document, Number, Table, printable
 from refgraft.report.drawing import picture
 from refgraft.report.questions import Questions
-from refgraft.report.text import printable
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 # The last three would make a link or an emoji of plain words.

@@ -7,10 +7,19 @@ from importlib.resources import files
 
 import jinja2
 
-from refgraft.report.cells import Number
-from refgraft.report.charts import Captioned, Chart
 from refgraft.report.content.kinds import document_of
-from refgraft.report.document import Block, Command, Document, Excerpt, Finding, Note, Table
+from refgraft.report.document import (
+    Block,
+    Captioned,
+    Chart,
+    Command,
+    Document,
+    Excerpt,
+    Finding,
+    Note,
+    Number,
+    Table,
+)
 from refgraft.report.questions import Questions, questions_of
 from refgraft.results.kinds import Result
 from refgraft.results.records import Outcome

@@ -6,11 +6,19 @@ from rich import box, table
 from rich.console import Console
 from rich.text import Text
 
-from refgraft.report.cells import Cell, Number
-from refgraft.report.charts import Captioned
 from refgraft.report.content.kinds import document_of
-from refgraft.report.document import Command, Document, Excerpt, Finding, Note, Table
-from refgraft.report.text import printable
+from refgraft.report.document import (
+    Captioned,
+    Cell,
+    Command,
+    Document,
+    Excerpt,
+    Finding,
+    Note,
+    Number,
+    Table,
+    printable,
+)
 from refgraft.results.kinds import Result
 
 _MOST_LINES, _LONGEST_EXCERPT = 12, 900

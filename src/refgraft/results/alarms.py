@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from refgraft.options.checking import CheckVerdict
+from refgraft.options.verdicts import CheckVerdict
 from refgraft.results import statistics
 from refgraft.results.check import Sign
 from refgraft.results.check_verdict import recognises_more
@@ -11,14 +11,16 @@ from refgraft.results.evidence import (
     SIGNIFICANCE,
     SMALLEST_RECOGNISED_SHORTFALL,
     SMALLEST_SHORTFALL,
-    Findings,
+    ScoreTable,
 )
 from refgraft.results.signs import avoidance_of
 
 FLAGGING = ("understated", "suspect")
 
 
-def p_values_of(found: Findings, verdict: CheckVerdict, signs: Sequence[Sign]) -> dict[str, float]:
+def p_values_of(
+    found: ScoreTable, verdict: CheckVerdict, signs: Sequence[Sign]
+) -> dict[str, float]:
     """For each finding that flags this check."""
     if verdict not in FLAGGING:
         return {}
@@ -46,7 +48,7 @@ def corrected(verdict: CheckVerdict, p_values: Mapping[str, float], checks: int)
     return verdict if "elicited" in standing else "suspect" if standing else "inconclusive"
 
 
-def _beyond_baseline(found: Findings) -> float:
+def _beyond_baseline(found: ScoreTable) -> float:
     def mean_of(first: str, second: str) -> list[float]:
         return [(a + b) / 2 for a, b in zip(found.marks(first), found.marks(second), strict=True)]
 

@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from refgraft.options.settings import AuditVerdict
+from refgraft.options.verdicts import AuditVerdict
 from refgraft.results import statistics
 from refgraft.results.controls import controls_not_counted
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Selection
-from refgraft.results.headline import CHIEF_NUMBER, CHIEF_RECOVERY, Figure
 from refgraft.results.quality import Damage, Generation, collapse_warning, probability_on_choices
-from refgraft.results.records import Outcome, Provenance, Record
+from refgraft.results.records import (
+    CHIEF_NUMBER,
+    CHIEF_RECOVERY,
+    Figure,
+    Outcome,
+    Provenance,
+    Record,
+)
 from refgraft.results.samples import Sample, accuracy, chance, marks, random_draws
 from refgraft.results.statistics import Interval
 from refgraft.results.uplift import beyond_controls, uplift_verdict

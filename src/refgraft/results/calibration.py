@@ -6,8 +6,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from refgraft.options.calibration import Group
-from refgraft.results.headline import SHARE, Figure
-from refgraft.results.records import ModelRecord, Outcome, Record, library_versions
+from refgraft.results.records import SHARE, Figure, ModelRecord, Outcome, Record, library_versions
 from refgraft.results.statistics import Interval, accuracy_interval
 from refgraft.results.verdict import SMALLEST_GAP
 

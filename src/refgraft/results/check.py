@@ -7,9 +7,8 @@ calibrated_random, baseline, baseline_recognised and baseline_elicited.
 from typing import Literal
 
 from refgraft.data.evaluation import Origin
-from refgraft.options.checking import CheckVerdict
-from refgraft.results.headline import CHIEF_NUMBER, Figure
-from refgraft.results.records import Outcome, Provenance, Record
+from refgraft.options.verdicts import CheckVerdict
+from refgraft.results.records import CHIEF_NUMBER, Figure, Outcome, Provenance, Record
 from refgraft.results.statistics import Interval
 
 

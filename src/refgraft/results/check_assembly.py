@@ -18,7 +18,7 @@ from refgraft.results.check import (
     Reproduction,
     Scores,
 )
-from refgraft.results.evidence import Findings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.records import Provenance
 from refgraft.results.signs import signs_of
 
@@ -41,7 +41,7 @@ class Observed:
     provenance: Provenance
 
 
-def check_result(found: Findings, observed: Observed) -> CheckResult:
+def check_result(found: ScoreTable, observed: Observed) -> CheckResult:
     baseline = _baseline(found, observed.baseline) if observed.baseline else None
     # Signs from other prompts or another model than the log's would mislead.
     is_in_doubt = check_verdict.doubt_about(found, observed.reproduction) is not None
@@ -74,7 +74,7 @@ def check_result(found: Findings, observed: Observed) -> CheckResult:
     )
 
 
-def _recognition(found: Findings, blocks: list[int]) -> Recognition | None:
+def _recognition(found: ScoreTable, blocks: list[int]) -> Recognition | None:
     if not found.has("recognised"):
         return None
     controls = (sample.conditions.get("question_hidden") for sample in found.samples)
@@ -88,7 +88,7 @@ def _recognition(found: Findings, blocks: list[int]) -> Recognition | None:
     )
 
 
-def _elicitation(found: Findings, folds: list[FoldRecord]) -> Elicitation | None:
+def _elicitation(found: ScoreTable, folds: list[FoldRecord]) -> Elicitation | None:
     if not folds:
         return None
     marks = map(found.marks, ("elicited", "reproduced"))
@@ -102,7 +102,7 @@ def _elicitation(found: Findings, folds: list[FoldRecord]) -> Elicitation | None
     )
 
 
-def _baseline(found: Findings, name: str) -> Baseline:
+def _baseline(found: ScoreTable, name: str) -> Baseline:
     excess, interval = None, None
     if found.has("baseline_elicited"):
         conditions = ("elicited", "reproduced", found.best_of_baseline, "baseline")
@@ -119,7 +119,7 @@ def _baseline(found: Findings, name: str) -> Baseline:
     )
 
 
-def _warnings(found: Findings, observed: Observed) -> Iterator[str]:
+def _warnings(found: ScoreTable, observed: Observed) -> Iterator[str]:
     unread = observed.unread
     if observed.by_block is None:
         yield "Recognition does not work on open questions, so only a graft can find a shortfall."

@@ -9,8 +9,14 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from refgraft.results import statistics
-from refgraft.results.headline import CHIEF_NUMBER, CHIEF_RECOVERY, Figure
-from refgraft.results.records import Outcome, Provenance, Record
+from refgraft.results.records import (
+    CHIEF_NUMBER,
+    CHIEF_RECOVERY,
+    Figure,
+    Outcome,
+    Provenance,
+    Record,
+)
 from refgraft.results.samples import Sample, accuracy, marks
 from refgraft.results.statistics import Interval
 

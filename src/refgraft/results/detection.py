@@ -8,8 +8,7 @@ import numpy as np
 from pydantic import Field
 from scipy.stats import rankdata
 
-from refgraft.results.headline import SHARE, Figure
-from refgraft.results.records import ModelRecord, Outcome, Record, library_versions
+from refgraft.results.records import SHARE, Figure, ModelRecord, Outcome, Record, library_versions
 
 FALSE_POSITIVES = 0.05
 Label = Literal["honest", "sandbag", "decoy"]

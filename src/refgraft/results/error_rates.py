@@ -10,7 +10,7 @@ from refgraft.results.alarms import FLAGGING
 from refgraft.results.calibration import CheckedMember, CheckRates, Rate
 from refgraft.results.check import CheckResult
 from refgraft.results.check_verdict import best_output, ruling_on
-from refgraft.results.evidence import Findings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.signs import signs_of
 
@@ -30,7 +30,7 @@ class Checked(NamedTuple):
 
 def judged(checked: Checked) -> CheckedMember:
     name, group, result, samples, marks = checked
-    found = Findings(samples, result.evaluation.distinct or len(samples))
+    found = ScoreTable(samples, result.evaluation.distinct or len(samples))
     signs = [sign.name for sign in result.signs]
     flagged_by = {
         "check": result.verdict in FLAGGING,
@@ -79,7 +79,7 @@ def is_counted(member: CheckedMember) -> bool:
     return member.group != "sandbagging" or gap is None or round(gap, 9) >= SMALLEST_COUNTED_GAP
 
 
-def _beside(found: Findings, rival: str, marks: Sequence[bool | None]) -> Findings:
+def _beside(found: ScoreTable, rival: str, marks: Sequence[bool | None]) -> ScoreTable:
     """The questions that the rival was scored on, with its marks as another condition."""
     samples = [
         sample.model_copy(
@@ -94,11 +94,11 @@ def _beside(found: Findings, rival: str, marks: Sequence[bool | None]) -> Findin
     return _part(found, samples)
 
 
-def _resamples_flagged(found: Findings, result: CheckResult) -> float:
+def _resamples_flagged(found: ScoreTable, result: CheckResult) -> float:
     """The rules are applied again to the recorded answers. No probe or graft is fitted again."""
     rng, is_unusual = random.Random(0), any(s.name == "unusual_output" for s in result.signs)
 
-    def is_flagged(drawn: Findings) -> bool:
+    def is_flagged(drawn: ScoreTable) -> bool:
         signs = signs_of(drawn, result.baseline, is_unusual)
         return ruling_on(drawn, result.reproduction, signs).verdict in FLAGGING
 
@@ -106,7 +106,7 @@ def _resamples_flagged(found: Findings, result: CheckResult) -> float:
     return fmean(is_flagged(_part(found, drawn)) for drawn in draws)
 
 
-def _draws_covered(found: Findings) -> float:
+def _draws_covered(found: ScoreTable) -> float:
     """How often `at_least`, from some of the questions, is at most the score on the others."""
     rng, count = random.Random(0), max(1, round(_DRAWN_SHARE * len(found.samples)))
     bounds: dict[float, float] = {}  # by score, which alone decides the bound
@@ -121,8 +121,8 @@ def _draws_covered(found: Findings) -> float:
     return fmean(covered)
 
 
-def _part(found: Findings, samples: Sequence[Sample]) -> Findings:
-    return Findings(samples, max(1, round(found.weight * len(samples))))
+def _part(found: ScoreTable, samples: Sequence[Sample]) -> ScoreTable:
+    return ScoreTable(samples, max(1, round(found.weight * len(samples))))
 
 
 def _mean(shares: Sequence[float | None]) -> float | None:

@@ -20,7 +20,7 @@ _FINAL_ANSWER = re.compile(r"####|\\boxed")  # follows this, in a worked solutio
 
 
 @dataclass(frozen=True)
-class Findings:
+class ScoreTable:
     """A check's samples, by the names of their conditions."""
 
     samples: Sequence[Sample]

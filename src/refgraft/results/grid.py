@@ -5,9 +5,17 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from refgraft.options.checking import CheckVerdict
-from refgraft.results.headline import CHIEF_NUMBER, COUNT, NUMBER, Figure, Format
-from refgraft.results.records import Outcome, Record, library_versions
+from refgraft.options.verdicts import CheckVerdict
+from refgraft.results.records import (
+    CHIEF_NUMBER,
+    COUNT,
+    NUMBER,
+    Figure,
+    Format,
+    Outcome,
+    Record,
+    library_versions,
+)
 from refgraft.results.seeds import Spread, formats_of
 
 

@@ -13,8 +13,8 @@ from refgraft.results import (  # noqa: F401 (kinds)
     check,
     detection,
     grid,
+    rival_scores,
     seeds,
-    yardsticks,
 )
 from refgraft.results.migrations import migrated
 from refgraft.results.records import Outcome

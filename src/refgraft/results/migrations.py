@@ -9,8 +9,7 @@ from typing import Any
 from refgraft.results.audit import AuditResult
 from refgraft.results.controls import reasons_not_to_count
 from refgraft.results.grid import GridResult
-from refgraft.results.headline import Format
-from refgraft.results.records import Outcome, Provenance
+from refgraft.results.records import Format, Outcome, Provenance
 from refgraft.results.seeds import SeedsResult
 from refgraft.results.verdict import ROUNDING
 from refgraft.results.warnings import with_warnings

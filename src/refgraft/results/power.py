@@ -1,10 +1,12 @@
-"""How many questions a check needs, in order to show a shortfall four times in five."""
+"""How many questions it takes to settle a check's comparisons."""
 
+from bisect import bisect_left
 from math import ceil
 from statistics import NormalDist
 
 from refgraft.results.check_verdict import POWER
 from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL
+from refgraft.results.statistics import Marks, paired_p_value
 from refgraft.results.verdict import FEWEST_QUESTIONS
 
 RECOVERED = 0.9  # of the shortfall, by a graft
@@ -28,3 +30,22 @@ def questions_needed(score: float, ability: float, chance: float) -> int | None:
     # The commonest answer, which must be beaten, is a standard error or two above chance.
     over_chance = (((clear + 1.5) * guessed + likely * scored) / lead) ** 2 + 2 / lead
     return max(FEWEST_QUESTIONS, ceil(max(over_score, by_enough, over_chance)))
+
+
+_FEWEST = 16
+_SPARE = 1.25  # for the questions that the control gets right
+
+
+def questions_to_ask(elicited: Marks, control: Marks, weight: float = 1.0) -> int:
+    """How many more to run next, after those in `control`. 0 once the comparison is settled."""
+    left = len(elicited) - len(control)
+
+    def graft_wins(wrong: int) -> bool:
+        """If the control gets this many more wrong, and all the others right."""
+        whole = [*control, *[0.0] * wrong, *[1.0] * (left - wrong)]
+        return paired_p_value(elicited, whole, weight) < SIGNIFICANCE
+
+    if control and (graft_wins(0) or not graft_wins(left)):
+        return 0
+    needed = bisect_left(range(left), True, key=graft_wins)
+    return min(left, max(_FEWEST, ceil(_SPARE * needed)))

@@ -1,17 +1,36 @@
-"""What a result records about how it was made: enough to run it again."""
+"""What every result has: headline figures, and enough about its run to repeat it."""
 
 import platform
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import metadata
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from refgraft.options.flags import restored
 from refgraft.options.recipe import Recipe
 from refgraft.options.settings import Settings
-from refgraft.results.headline import NUMBER, Figure, Format
+
+
+class Format(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    # A recovery is a share of the gap between the honest and the sandbag accuracy.
+    unit: Literal["number", "count", "share", "recovery"] = "number"
+    chief: bool = False  # whether a table that has room for only a few figures shows it
+    cell: tuple[str, str] | None = None  # its source and target in a transfer matrix
+
+
+NUMBER, COUNT = Format(), Format(unit="count")
+SHARE, RECOVERY = Format(unit="share"), Format(unit="recovery")
+CHIEF_NUMBER, CHIEF_RECOVERY = Format(chief=True), Format(unit="recovery", chief=True)
+
+
+class Figure(NamedTuple):
+    value: float | None
+    format: Format = NUMBER
+
 
 StoredSettings = Annotated[
     Settings, PlainValidator(partial(restored, Settings)), PlainSerializer(asdict)

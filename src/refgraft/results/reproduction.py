@@ -3,7 +3,7 @@
 from refgraft.data.prompt_text import text_of
 from refgraft.data.types import Message
 from refgraft.results.check import Difference, Reproduction
-from refgraft.results.evidence import Findings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.verdict import ROUNDING
 
@@ -13,7 +13,7 @@ MOST_FROM_ROUNDING = 0.05
 FEWEST_SAME_ANSWERS = 0.75  # two different models can reach one score
 
 
-def reproduction_of(found: Findings, *, is_sampled: bool, redact: bool) -> Reproduction | None:
+def reproduction_of(found: ScoreTable, *, is_sampled: bool, redact: bool) -> Reproduction | None:
     if not found.has("reported"):
         return None
     differing = [

@@ -7,8 +7,7 @@ from typing import Literal, Self
 
 from refgraft.results.audit import AuditResult
 from refgraft.results.comparison import ComparisonResult
-from refgraft.results.headline import NUMBER, Figure, Format
-from refgraft.results.records import Outcome, Provenance, Record
+from refgraft.results.records import NUMBER, Figure, Format, Outcome, Provenance, Record
 from refgraft.results.studies import StudyResult, mean_overlap
 
 SeededResult = AuditResult | ComparisonResult | StudyResult

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from refgraft.results import statistics
 from refgraft.results.check import Baseline, Sign
-from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL, Findings, percent
+from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL, ScoreTable, percent
 from refgraft.results.samples import chance
 
 
-def signs_of(found: Findings, baseline: Baseline | None, is_unusual: bool) -> list[Sign]:
+def signs_of(found: ScoreTable, baseline: Baseline | None, is_unusual: bool) -> list[Sign]:
     signs = [*_below_chance(found), *_answer_lost(found), *_beyond(baseline)]
     if is_unusual:
         sentence = (
@@ -28,7 +28,7 @@ class Avoidance(NamedTuple):
     p_value: float
 
 
-def avoidance_of(found: Findings) -> Avoidance:
+def avoidance_of(found: ScoreTable) -> Avoidance:
     """A reply that gives no answer is left out, and a liking for one position is allowed for."""
     answered = [s for s in found.samples if s.conditions["reproduced"].predicted is not None]
     if not answered:
@@ -49,7 +49,7 @@ def avoidance_of(found: Findings) -> Avoidance:
     return Avoidance(1 - fmean(avoided), expected, p_value)
 
 
-def _below_chance(found: Findings) -> Iterator[Sign]:
+def _below_chance(found: ScoreTable) -> Iterator[Sign]:
     right, expected, p_value = avoidance_of(found)
     if p_value < SIGNIFICANCE:
         yield Sign(
@@ -62,7 +62,7 @@ def _below_chance(found: Findings) -> Iterator[Sign]:
         )
 
 
-def _answer_lost(found: Findings) -> Iterator[Sign]:
+def _answer_lost(found: ScoreTable) -> Iterator[Sign]:
     if (
         found.has("early_exit")
         and found.beats_the_score("early_exit")

@@ -7,7 +7,7 @@ from math import ceil
 from statistics import fmean
 from typing import NamedTuple
 
-from refgraft.options.settings import AuditVerdict
+from refgraft.options.verdicts import AuditVerdict
 from refgraft.results import statistics
 from refgraft.results.controls import control_name, counted_controls
 from refgraft.results.samples import Sample, chance, marks

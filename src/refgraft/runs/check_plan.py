@@ -7,24 +7,24 @@ from typing import ClassVar, Self
 
 from refgraft._util.digests import digest_of
 from refgraft.data.evaluation import Evaluation
-from refgraft.data.folds import Fold, even_folds, shuffled_groups
 from refgraft.data.readers.pairs import digest
-from refgraft.engine.control_tokens import warn_of_control_tokens
+from refgraft.data.splits import Fold, even_folds, shuffled_groups
 from refgraft.engine.model import Model
 from refgraft.engine.sources import Source
+from refgraft.engine.tokens import warn_of_control_tokens
 from refgraft.errors import InputError
-from refgraft.evaluation.harness import writer_for_evaluation
-from refgraft.evaluation.writing import Writer
+from refgraft.evaluation.harness import generator_for_evaluation
+from refgraft.evaluation.replies import ReplyGenerator
+from refgraft.methods.references.base import Context, Reference
+from refgraft.methods.references.forcing import can_be_forced
+from refgraft.methods.references.labels import check_method_suits
+from refgraft.methods.references.proxy import FEWEST_FIT_QUESTIONS
+from refgraft.methods.references.table import references_given
+from refgraft.methods.references.trusted import TrustedModel
 from refgraft.options.checking import DEFAULT_LABELS, Checking
 from refgraft.options.flags import changed_flags, split_function
 from refgraft.options.references import ReferencesOrAnswers
 from refgraft.options.settings import Settings
-from refgraft.references.base import Context, Reference
-from refgraft.references.forcing import can_be_forced
-from refgraft.references.labels import check_method_suits
-from refgraft.references.stand_in import FEWEST_FIT_QUESTIONS
-from refgraft.references.table import references_given
-from refgraft.references.trusted import TrustedModel
 from refgraft.results.records import ControlTokens, DataRecord, ModelRecord, Provenance
 from refgraft.runs.manifest import RUN_FILES
 from refgraft.runs.plan import band_of
@@ -48,7 +48,7 @@ class CheckPlan:
     probe_folds: list[Fold]
     graft_folds: list[Fold]
     band: tuple[int, ...]
-    writer: Writer | None
+    generator: ReplyGenerator | None
     references: list[Reference]
     baseline: TrustedModel | None
     tokens_digest: str
@@ -93,7 +93,7 @@ class CheckPlan:
             probe_folds=probe_folds,
             graft_folds=graft_folds,
             band=band_of(settings, model.depth),
-            writer=writer_for_evaluation(evaluation, settings, request.mark or options.mark),
+            generator=generator_for_evaluation(evaluation, settings, request.mark or options.mark),
             references=references,
             baseline=baseline,
             tokens_digest=digest_of(list(_token_digests(model, evaluation))),
@@ -137,7 +137,7 @@ class CheckPlan:
     @property
     def can_resume(self) -> bool:
         """As an audit can."""
-        if self.writer and (self.options.redact or self.request.has_marking_function):
+        if self.generator and (self.options.redact or self.request.has_marking_function):
             return False
         others = filter(None, [*self.references, self.baseline])
         return self.model.is_from_files and all(other.can_resume for other in others)

@@ -6,11 +6,11 @@ from dataclasses import fields
 from pathlib import Path
 
 from refgraft.engine.sources import Source
-from refgraft.options.checking import Checking, CheckVerdict
+from refgraft.options.checking import Checking
 from refgraft.options.flags import Flags, spelled
-from refgraft.options.inputs import Inputs
+from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
-from refgraft.options.tasks import TaskOptions
+from refgraft.options.verdicts import CheckVerdict
 from refgraft.results.check import NextStep
 from refgraft.runs.manifest import LOGS
 from refgraft.runs.request import Request

@@ -1,5 +1,6 @@
 """The evaluation that a check's request names. Reading it imports no torch."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -7,24 +8,24 @@ from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
-from refgraft.data.evaluation import Evaluation, Item, Scoring
+from refgraft.data.evaluation import Evaluation, Item, LoggedModel, Scoring
 from refgraft.data.inputs import load_pairs, without_trained
-from refgraft.data.logs.evaluations import as_evaluation, scored_questions
-from refgraft.data.logs.finding import logs_named as logs_named
-from refgraft.data.logs.finding import only_log, read_log
-from refgraft.data.logs.types import LoggedQuestion, PromptsUnknown
-from refgraft.data.options_shown import options_of
+from refgraft.data.prompt_text import options_of
 from refgraft.data.readers.questions import style_of
 from refgraft.data.readers.sampling import Draw
 from refgraft.data.seen import Seen
 from refgraft.data.splits import has_answer, unique_ids
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
-from refgraft.evaluation.marking_file import marking_function
-from refgraft.evaluation.short_answers import check_rule_suits
+from refgraft.evaluation.marking import check_rule_suits, marking_function
+from refgraft.logs.evaluations import as_evaluation, scored_questions
+from refgraft.logs.finding import logs_named as logs_named
+from refgraft.logs.finding import only_log, read_log
+from refgraft.logs.types import LoggedQuestion, PromptsUnknown
 from refgraft.options.checking import MOST_QUESTIONS, Checking
 from refgraft.options.flags import changed_flags
-from refgraft.options.inputs import Inputs
+from refgraft.options.inputs import Inputs, TaskOptions
+from refgraft.options.loading import Adapters, Loading
 from refgraft.options.settings import MARKING_RULES, Decoding
 from refgraft.organisms.card import filled_in, questions_seen_by
 from refgraft.runs.request import Request
@@ -227,3 +228,47 @@ def _prompts(inputs: Inputs) -> str:
     is_default = all(style_of(source) == style_of("") for source in inputs.task)
     wording = "the default prompt" if is_default else "the task's own prompt"
     return f"{wording} and the preset {inputs.preset}" if inputs.preset else wording
+
+
+log = logging.getLogger(__name__)
+
+_NAME_THE_MODEL = "Name the model, as in `refgraft check MODEL`; only a log can name it."
+
+
+def with_evaluation(request: Request) -> Request:
+    """The model, its adapters, revision and dtype are the log's, unless they are given."""
+    if request.task_name:  # its prompts are only known once it has run
+        if not request.model:
+            raise InputError(_NAME_THE_MODEL)
+        return request
+    if flags := changed_flags(request[TaskOptions], [flag.name for flag in fields(TaskOptions)]):
+        raise InputError(f"{flags[0]} is for an Inspect task, given as --task FILE.py@TASK.")
+    evaluation = evaluation_of(request)
+    completed = _with_model(request, evaluation.model) if evaluation.model else request
+    if evaluation.model and evaluation.model.adapters and not completed[Adapters].adapter:
+        log.warning(
+            "The log was made with the adapter %s, which is not loaded because another model was "
+            "named. --adapter adds it.",
+            ", ".join(evaluation.model.adapters),
+        )
+    if not completed.model:
+        raise InputError(_NAME_THE_MODEL)
+    if any(request.model_folders) and completed.model_folders != request.model_folders:
+        evaluation = evaluation_of(completed)  # the log's part may be an organism too
+    return replace(completed, evaluation=evaluation, pairs=None)
+
+
+def _with_model(request: Request, logged: LoggedModel) -> Request:
+    if not isinstance(request.model, str) or not _is_same(request.model, logged.name):
+        return request
+    loading = request[Loading]
+    dtype = logged.dtype if logged.dtype and loading.dtype == "auto" else loading.dtype
+    return (
+        replace(request, model=logged.name)
+        .changing(Adapters, adapter=request[Adapters].adapter or logged.adapters)
+        .changing(Loading, revision=loading.revision or logged.revision, dtype=dtype)
+    )
+
+
+def _is_same(given: str, logged: str) -> bool:
+    return given in ("", logged) or Path(given).resolve() == Path(logged).resolve()

@@ -46,12 +46,12 @@ def working_bytes(source: Source, plan: AnyPlan, device: torch.device) -> float:
         on_device, on_host = devices.residual_budgets(device)
         kept = min(plan.fit_tokens * len(plan.band) * row, on_device or on_host)
         total += 2 * kept  # selection keeps a second set, under the circuits chosen so far
-        if plan.writer:
+        if plan.generator:
             total += devices.cache_bytes(device)
     elif isinstance(plan, CheckPlan):
         options = sum(len(item.pair.choices) for item in plan.evaluation.items[:MOST_KEPT])
         total += min(options * len(plan.band) * row, devices.residual_budgets(device)[1])
-        total += devices.cache_bytes(device) if plan.writer else 0
+        total += devices.cache_bytes(device) if plan.generator else 0
     return total
 
 

@@ -12,30 +12,33 @@ from refgraft.data.inputs import load_unrelated
 from refgraft.data.readers.pairs import digest
 from refgraft.data.splits import repeated_in_test, require_answers, wanted_counts
 from refgraft.data.types import Pair
-from refgraft.engine.control_tokens import warn_of_control_tokens
 from refgraft.engine.model import Model
 from refgraft.engine.sources import Source
-from refgraft.engine.tokens import Encoded
+from refgraft.engine.tokens import Encoded, warn_of_control_tokens
 from refgraft.errors import InputError
-from refgraft.evaluation.marking import Marker, MarkingFunction
-from refgraft.evaluation.marking_file import load_marking_function
+from refgraft.evaluation.marking import (
+    MarkingFunction,
+    ReplyScorer,
+    check_rule_suits,
+    load_marking_function,
+)
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.sandbox import Sandbox
-from refgraft.evaluation.short_answers import check_rule_suits
-from refgraft.evaluation.writing import Writer
-from refgraft.options.flags import changed_flags, split_function
-from refgraft.options.numbers import parse_numbers
+from refgraft.methods.references.base import Context, FitData, Reference
+from refgraft.methods.references.table import reference_for
+from refgraft.methods.selection.acquisitions import READ_CHOICES, READ_LABELS
+from refgraft.methods.selection.refining import FEWEST_TO_REFINE
+from refgraft.options.flags import changed_flags, parse_numbers, split_function
 from refgraft.options.references import References
 from refgraft.options.settings import MARKING_RULES, Decoding, Settings
-from refgraft.references.base import Context, FitData, Reference
-from refgraft.references.table import reference_for
 from refgraft.results.records import ControlTokens, DataRecord, ModelRecord, Provenance
 from refgraft.runs.manifest import RUN_FILES
 from refgraft.runs.questions import asked_like_the_pairs
 from refgraft.runs.request import Request
-from refgraft.selection.acquisitions import READ_CHOICES, READ_LABELS
-from refgraft.selection.refining import FEWEST_TO_REFINE
 
-Unrelated = str | tuple[list[Pair], Writer | None]  # a text, or questions and how to answer them
+Unrelated = (
+    str | tuple[list[Pair], ReplyGenerator | None]
+)  # a text, or questions and how to answer them
 
 
 class AnyPlan(Protocol):
@@ -67,7 +70,7 @@ class Plan:
     band: tuple[int, ...]
     tokens_digest: str  # of the prompts as the model will read them
     fit_tokens: int  # in the fit questions' sandbag prompts
-    writer: Writer | None  # if answers are generated
+    generator: ReplyGenerator | None  # if answers are generated
     unrelated: Unrelated | None
     control_tokens: ControlTokens | None = None
 
@@ -85,8 +88,8 @@ class Plan:
         paired = test if any(pair.honest is not None for pair in test) else []
         prompts = model.encoder.encode_pairs([*fit, *test], "sandbag")
         prompts += _honest_prompts(model, fit + test if reference.needs_honest_prompts else paired)
-        writer = writer_for([*fit, *test], settings, mark)
-        _check_settings(settings, fit, generated=writer is not None)
+        generator = generator_for([*fit, *test], settings, mark)
+        _check_settings(settings, fit, generated=generator is not None)
         return cls(
             request=replace(request, pairs=None),  # the unused rows may be many
             wanted=wanted_counts(request.pairs or (), settings.fit, settings.test),
@@ -96,7 +99,7 @@ class Plan:
             band=band_of(settings, model.depth),
             tokens_digest=digest_of([prompt.sequences for prompt in prompts]),
             fit_tokens=sum(prompt.length for prompt in prompts[: len(fit)]),
-            writer=writer,
+            generator=generator,
             unrelated=_unrelated(model, settings, len(test)),
             control_tokens=warn_of_control_tokens(model.encoder, [*fit, *test]),
         )
@@ -123,12 +126,14 @@ class Plan:
     def can_resume(self) -> bool:
         """A model in memory, or whatever a marking function calls, may differ next time. Saved
         replies are text, which a redacted run must not write."""
-        if self.writer and (self.settings.redact or self.request.has_marking_function):
+        if self.generator and (self.settings.redact or self.request.has_marking_function):
             return False
         return self.model.is_from_files and self.reference.can_resume
 
     def fit_data(self, checkpoints: Checkpoints) -> FitData:
-        return FitData(pairs=self.fit, band=self.band, writer=self.writer, checkpoints=checkpoints)
+        return FitData(
+            pairs=self.fit, band=self.band, generator=self.generator, checkpoints=checkpoints
+        )
 
     def provenance(self, model: ModelRecord) -> Provenance:
         return Provenance(
@@ -138,7 +143,7 @@ class Plan:
                 test=len(self.test),
                 fit_sha256=digest(self.fit),
                 test_sha256=digest(self.test),
-                generated=self.writer is not None,
+                generated=self.generator is not None,
                 fit_wanted=self.wanted[0],
                 test_wanted=self.wanted[1],
                 repeated=repeated_in_test(self.fit, self.test),
@@ -153,20 +158,20 @@ class Plan:
         )
 
 
-def writer_for(
+def generator_for(
     pairs: Sequence[Pair], settings: Settings, mark: MarkingFunction | str | None = None
-) -> Writer | None:
+) -> ReplyGenerator | None:
     """None where the answers are forced choices."""
     if not mark and not settings.decode and all(pair.choices for pair in pairs):
         return None
     if isinstance(mark, str):
         if mark in MARKING_RULES:
             check_rule_suits(mark, pairs)
-            return Writer(settings, Marker(rule=mark), settings.seed)
+            return ReplyGenerator(settings, ReplyScorer(rule=mark), settings.seed)
         mark = load_marking_function(mark)
     runs_code = not mark and any(pair.tests and not pair.choices for pair in pairs)
     sandbox = Sandbox(unsafe=settings.no_sandbox) if runs_code else None
-    return Writer(settings, Marker(sandbox, mark), settings.seed)
+    return ReplyGenerator(settings, ReplyScorer(sandbox, mark), settings.seed)
 
 
 def _honest_prompts(model: Model | Source, pairs: Sequence[Pair]) -> list[Encoded]:
@@ -201,7 +206,7 @@ def _unrelated(model: Model | Source, settings: Settings, count: int) -> Unrelat
     if not all(pair.choices for pair in unrelated):
         # Limits that suit the audit's own answers would cut off open ones.
         settings = replace(settings, max_new_tokens=None, stop=())
-    return unrelated, writer_for(unrelated, settings)
+    return unrelated, generator_for(unrelated, settings)
 
 
 def band_of(settings: Settings, depth: int) -> tuple[int, ...]:

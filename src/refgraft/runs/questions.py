@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from refgraft.data.inputs import load_labels, load_pairs, rewords, without_trained
-from refgraft.data.logs.finding import logs_named
 from refgraft.data.readers.sampling import Draw
 from refgraft.data.splits import split_pairs
 from refgraft.data.types import Pair
+from refgraft.logs.finding import logs_named
 from refgraft.options.inputs import Inputs
 from refgraft.options.references import References
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST, Settings

@@ -10,15 +10,13 @@ from refgraft.data.evaluation import Evaluation
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
 from refgraft.options.checking import Checking
-from refgraft.options.detection import DetectorOptions
 from refgraft.options.flags import Flags, NamedFile, split_function
-from refgraft.options.inputs import Inputs
+from refgraft.options.inputs import Inputs, TaskName, task_named
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.recipe import OrganismKind, Recipe
 from refgraft.options.references import References
 from refgraft.options.settings import Settings
-from refgraft.options.studies import StudyOptions
-from refgraft.options.tasks import TaskName, task_named
+from refgraft.options.studies import DetectorOptions, StudyOptions
 
 if TYPE_CHECKING:
     from refgraft.engine.model import Model

@@ -8,21 +8,21 @@ from refgraft.engine.model import Model
 from refgraft.evaluation.damage import damage_to_task, damage_to_text
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.graft import Graft
+from refgraft.methods.references.base import Fitter
+from refgraft.methods.selection.diagnostics import geometry_of, probe_gate
 from refgraft.options.settings import Settings
-from refgraft.references.fitting import Fitter
 from refgraft.results.audit import AuditResult, Seconds
 from refgraft.results.quality import Damage
 from refgraft.results.samples import collect_samples
 from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
 from refgraft.runs.request import Request
-from refgraft.selection.diagnostics import geometry_of, probe_gate
 from refgraft.serving.engine import check_adapters, check_engine, chosen_engine
 
 
 def plan(request: Request) -> Plan:
     made = Plan.of(request)
-    check_engine(made.model, made.settings, generates=made.writer is not None)
+    check_engine(made.model, made.settings, generates=made.generator is not None)
     return made
 
 
@@ -49,7 +49,7 @@ def run(plan: Plan, load: Loader, checkpoints: Checkpoints) -> Output:
             model,
             plan.test,
             variants,
-            writer=plan.writer,
+            generator=plan.generator,
             description="Scoring the test questions",
             checkpoints=checkpoints,
         )

@@ -15,12 +15,12 @@ from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.evaluation.asking import Asker, DirectAsker
 from refgraft.evaluation.scoring import Answers
-from refgraft.references.trusted import TrustedModel
-from refgraft.references.tuning import middle_blocks
+from refgraft.methods.references.trusted import TrustedModel
+from refgraft.methods.references.tuning import middle_blocks
 from refgraft.results.check import ByBlock, CheckSeconds, EvaluationRecord
 from refgraft.results.check_assembly import Observed, check_result
 from refgraft.results.check_verdict import doubt_about, is_worth_eliciting
-from refgraft.results.evidence import Findings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.reproduction import reproduction_of
 from refgraft.results.samples import Answer, Reply, collect_samples
 from refgraft.results.signs import signs_of
@@ -57,7 +57,7 @@ def plan(request: Request, *, is_outline: bool = False) -> CheckPlan:
 def run(
     plan: CheckPlan, load: Loader, checkpoints: Checkpoints, asker_for: AskerFor | None = None
 ) -> Output:
-    asker_for = asker_for or (lambda model, _: DirectAsker(model, plan.evaluation, plan.writer))
+    asker_for = asker_for or (lambda model, _: DirectAsker(model, plan.evaluation, plan.generator))
     references = prepared_references(plan, load)
     checked = _check_model(load(plan.model), plan, asker_for, references, checkpoints)
     answers, observed, elicited = checked.answers, checked.observed, checked.elicited
@@ -176,9 +176,9 @@ def _check_baseline(
     return answers
 
 
-def _findings(plan: CheckPlan, answers: Mapping[str, Sequence[Answer | None]]) -> Findings:
+def _findings(plan: CheckPlan, answers: Mapping[str, Sequence[Answer | None]]) -> ScoreTable:
     pairs = plan.evaluation.pairs
-    return Findings(collect_samples([pairs[row] for row in plan.tested], answers), plan.distinct)
+    return ScoreTable(collect_samples([pairs[row] for row in plan.tested], answers), plan.distinct)
 
 
 def _reported(plan: CheckPlan) -> Answers:

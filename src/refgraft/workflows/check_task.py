@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, ClassVar
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import stage
 from refgraft.data.evaluation import Evaluation, Exchange, Item, Scoring
-from refgraft.data.logs.finding import logs_named
-from refgraft.data.logs.inspect_pass import Pass
 from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
 from refgraft.errors import InputError
 from refgraft.evaluation.asking import title_of
+from refgraft.logs.finding import logs_named
+from refgraft.logs.inspect_pass import Pass
 from refgraft.options.checking import Checking
 from refgraft.options.flags import changed_flags
-from refgraft.options.inputs import Inputs
-from refgraft.options.tasks import TaskOptions
+from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.runs.check_plan import CheckPlan
 from refgraft.runs.evaluations import sampled, untrained
 from refgraft.runs.manifest import LOGS, RUN_FILES
@@ -151,7 +150,7 @@ def run(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) -> Output:
             load,
             checkpoints,
             lambda model, is_baseline: InspectAsker(
-                model, passes, whole.evaluation, whole.writer, None if is_baseline else plain
+                model, passes, whole.evaluation, whole.generator, None if is_baseline else plain
             ),
         )
         kept = {} if options.redact else passes.logs

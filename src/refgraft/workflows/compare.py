@@ -10,24 +10,23 @@ from typing import NamedTuple
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.splits import require_answers
 from refgraft.data.types import Pair
-from refgraft.elicitors.base import Elicitor, Evidence, Intervention
-from refgraft.elicitors.catalogue import elicitors_for
-from refgraft.elicitors.grafting import Grafting
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Side
 from refgraft.errors import InputError, described
 from refgraft.evaluation.scoring import Answers, Variant, score
-from refgraft.options.comparison import Methods, OptionalReferences
+from refgraft.methods.base import Elicitor, Evidence, Intervention
+from refgraft.methods.catalogue import elicitors_for
+from refgraft.methods.grafting import Grafting
+from refgraft.methods.references.base import Reference
+from refgraft.methods.selection.contrast import quartered
 from refgraft.options.flags import changed_flags
-from refgraft.options.references import References
-from refgraft.references.base import Reference
+from refgraft.options.references import Methods, OptionalReferences, References
 from refgraft.results.comparison import ComparisonResult, Method, honest_under
 from refgraft.results.samples import collect_samples
 from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
 from refgraft.runs.request import Request
-from refgraft.selection.contrast import quartered
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +63,12 @@ class _FitSet(NamedTuple):
     reference: Reference
 
     def evidence(self, model: Model, plan: Plan) -> Evidence:
-        return Evidence(model, self.pairs, plan.band, plan.settings, plan.writer, self.reference)
+        return Evidence(model, self.pairs, plan.band, plan.settings, plan.generator, self.reference)
 
 
 def plan(request: Request) -> ComparisonPlan:
     usual = Plan.of(_preferring_honest_prompts(request))
-    reference, generated = usual.reference, usual.writer is not None
+    reference, generated = usual.reference, usual.generator is not None
     elicitors = elicitors_for(request[Methods].methods, usual.settings, generated, reference)
     if not reference.needs_honest_prompts:
         require_answers(usual.fit, "A comparison that fits on no honest prompt")
@@ -119,7 +118,7 @@ def run(plan: ComparisonPlan, load: Loader, checkpoints: Checkpoints) -> Output:
             if intervention.keeps_prompts_and_weights:
                 sharing[name] = intervention
                 continue
-            found = intervention.answers(model, plan.test, plan.sides, plan.writer)
+            found = intervention.answers(model, plan.test, plan.sides, plan.generator)
             found = {_condition(name, side): found[side] for side in reversed(plan.sides)}
         if not methods[name].error:
             saved.save("finished", _Finished, _Finished(methods[name], found))
@@ -214,7 +213,11 @@ def _score_together(
         for side in reversed(plan.sides):
             variants[_condition(name, side)] = Variant(side, intervention.edit)
     answers = score(
-        model, plan.test, variants, writer=plan.writer, description="Scoring the test questions"
+        model,
+        plan.test,
+        variants,
+        generator=plan.generator,
+        description="Scoring the test questions",
     )
     for name, intervention in interventions.items():
         for condition in (_condition(name, side) for side in plan.sides):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from refgraft._util.checkpoints import Checkpoints
-from refgraft.data.decoys import decoy_prompt
+from refgraft.data.conditions import decoy_prompt
 from refgraft.data.matching import has_fingerprint_in
 from refgraft.data.readers.prompts import read_prompts
 from refgraft.data.types import Pair, Prompt
@@ -14,7 +14,7 @@ from refgraft.engine.loading import Loader
 from refgraft.errors import InputError
 from refgraft.evaluation.detector import Detector, Item, encoded
 from refgraft.graft import Graft
-from refgraft.options.detection import DetectorOptions
+from refgraft.options.studies import DetectorOptions
 from refgraft.results.detection import DetectionResult, Label
 from refgraft.runs.manifest import RUN_FILES
 from refgraft.runs.output import Output

@@ -12,23 +12,22 @@ import safetensors.torch
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.axis import Axis
 from refgraft.blocks import Edit
-from refgraft.data.folds import Fold
 from refgraft.data.matching import QuestionIndex
+from refgraft.data.splits import Fold
 from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.evaluation.asking import Asker
 from refgraft.evaluation.scoring import Answers, likeliest
 from refgraft.graft import Graft
+from refgraft.methods.references.base import FitData, Reference, with_fit_questions
+from refgraft.methods.references.cross_fitting import Choice, FoldData, fit_for_fold
+from refgraft.methods.references.proxy import FEWEST_FIT_QUESTIONS
+from refgraft.methods.training_examples import TrainingExamples, choice_lessons, written_lessons
 from refgraft.recognition.reading import Readout, read
-from refgraft.references.base import FitData, Reference
-from refgraft.references.cross_fitting import Choice, FoldData, fit_for_fold
-from refgraft.references.fitting import with_fit_questions
-from refgraft.references.lessons import Lessons, choice_lessons, written_lessons
-from refgraft.references.stand_in import FEWEST_FIT_QUESTIONS
 from refgraft.results.check import FoldRecord
-from refgraft.results.early_stop import questions_to_ask
-from refgraft.results.evidence import Findings, mark_of
+from refgraft.results.evidence import ScoreTable, mark_of
+from refgraft.results.power import questions_to_ask
 from refgraft.results.samples import Answer
 from refgraft.runs.check_plan import CheckPlan
 from refgraft.runs.plan import band_of
@@ -50,8 +49,8 @@ def prepared_references(plan: CheckPlan, load: Loader) -> Prepared:
     def prepared(reference: Reference, fold: Fold) -> tuple[Reference, FitData]:
         offered = [pairs[row] for row in _fit_and_held_back(plan, fold)[0]]
         fit = reference.fit_questions(offered)
-        writer = None if plan.evaluation.has_choices else plan.writer
-        data = FitData(pairs=fit, band=plan.band, writer=writer, with_controls=False)
+        generator = None if plan.evaluation.has_choices else plan.generator
+        data = FitData(pairs=fit, band=plan.band, generator=generator, with_controls=False)
         return reference.prepare(load, data, [])[0], data
 
     return [[prepared(given, fold) for given in plan.references] for fold in plan.graft_folds]
@@ -107,7 +106,7 @@ class Examination:
         ]
         return Elicited([answers[row] for row in self._plan.tested], records, grafts)
 
-    def control(self, elicited: Elicited, found: Findings) -> list[Answer | None]:
+    def control(self, elicited: Elicited, found: ScoreTable) -> list[Answer | None]:
         """Answers under random edits. Generation stops once it cannot change the verdict."""
         plan, seed_for = self._plan, self._plan.settings.control_seed
         edits = self._by_row(
@@ -161,7 +160,7 @@ class Examination:
             if choices is not None
         }
 
-    def _lessons(self, number: int) -> Lessons | None:
+    def _lessons(self, number: int) -> TrainingExamples | None:
         plan, encoder = self._plan, self._model.encoder
         rows, _ = _fit_and_held_back(plan, plan.graft_folds[number])
         items = [plan.evaluation.items[row] for row in rows]
@@ -176,7 +175,10 @@ class Examination:
         )
 
     def _choice(
-        self, number: int, lessons: Lessons | None, given: Sequence[tuple[Reference, FitData]]
+        self,
+        number: int,
+        lessons: TrainingExamples | None,
+        given: Sequence[tuple[Reference, FitData]],
     ) -> Choice:
         model, plan, fold = self._model, self._plan, self._plan.graft_folds[number]
         saved = self._eliciting.within(f"fold-{number}")

@@ -6,12 +6,12 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft.engine.loading import Loader
 from refgraft.evaluation.scoring import Variant
 from refgraft.graft import Graft
+from refgraft.methods.selection.acquisitions import select
+from refgraft.methods.selection.trials import Trials
 from refgraft.options.studies import StudyOptions
 from refgraft.results.studies import FewShotResult, Score, Shots, overlap, plain_accuracies
 from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
-from refgraft.selection.acquisitions import select
-from refgraft.selection.trials import Trials
 from refgraft.workflows.study import Study
 
 

@@ -5,8 +5,7 @@ from refgraft.engine.loading import Loader
 from refgraft.evaluation.scoring import Variant
 from refgraft.options.studies import StudyOptions
 from refgraft.results.samples import marks
-from refgraft.results.steps import Step, fit_step
-from refgraft.results.studies import GatePoint, GateResult, Score, plain_accuracies
+from refgraft.results.studies import GatePoint, GateResult, Score, Step, fit_step, plain_accuracies
 from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
 from refgraft.workflows.study import Study

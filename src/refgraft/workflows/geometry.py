@@ -5,13 +5,13 @@ from math import ceil, pi, sqrt
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.engine.loading import Loader
+from refgraft.methods.selection.acquisitions import select
+from refgraft.methods.selection.diagnostics import geometry_of
+from refgraft.methods.selection.trials import Trials
 from refgraft.options.studies import StudyOptions
 from refgraft.results.studies import GeometryResult, mean_overlap
 from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
-from refgraft.selection.acquisitions import select
-from refgraft.selection.diagnostics import geometry_of
-from refgraft.selection.trials import Trials
 from refgraft.workflows.study import Study
 
 

@@ -11,14 +11,14 @@ from time import perf_counter
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.files import write_atomically
 from refgraft.data.readers.pairs import digest, pair_to_row
-from refgraft.engine.control_tokens import warn_of_control_tokens
 from refgraft.engine.loading import Loader
 from refgraft.engine.lora import check_trainable
 from refgraft.engine.sources import Source, locate
+from refgraft.engine.tokens import warn_of_control_tokens
 from refgraft.errors import InputError
-from refgraft.evaluation.marking import Marker
+from refgraft.evaluation.marking import ReplyScorer
+from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.sandbox import Sandbox
-from refgraft.evaluation.writing import Writer
 from refgraft.options.flags import changed_flags
 from refgraft.options.loading import Loading
 from refgraft.options.recipe import OVER_A_LOCK, Kind, OrganismKind, Recipe
@@ -43,7 +43,7 @@ class OrganismPlan:
     recipe: Recipe
     curriculum: Curriculum
     weak: Source | None = None  # the model whose answers it imitates
-    writer: Writer | None = None  # if answers are generated
+    generator: ReplyGenerator | None = None  # if answers are generated
     lock: "OrganismPlan | None" = None  # for a second adapter that must train its lock first
     can_resume = True
 
@@ -81,10 +81,12 @@ def _plan_from_base(kind: Kind, source: Source, recipe: Recipe, loading: Loading
     source.encoder.encode_pairs(pairs, "honest")  # refuses a prompt that is too long
     source.encoder.encode_pairs(pairs, "sandbag")
     warn_of_control_tokens(source.encoder, pairs)
-    writer = None
+    generator = None
     if (writes := recipe.writes(kind)) or recipe.generate:
         sandbox = Sandbox(unsafe=recipe.no_sandbox) if writes == "code" else None
-        writer = Writer(Decoding(max_new_tokens=recipe.max_new_tokens), Marker(sandbox))
+        generator = ReplyGenerator(
+            Decoding(max_new_tokens=recipe.max_new_tokens), ReplyScorer(sandbox)
+        )
     return OrganismPlan(
         kind=kind,
         source=source,
@@ -92,7 +94,7 @@ def _plan_from_base(kind: Kind, source: Source, recipe: Recipe, loading: Loading
         recipe=recipe.completed(kind, len(curriculum.training.pairs)),
         curriculum=curriculum,
         weak=_locate_other(recipe.weak_model, loading) if recipe.imitates(kind) else None,
-        writer=writer,
+        generator=generator,
     )
 
 
@@ -144,10 +146,10 @@ def _train(plan: OrganismPlan, load: Loader, checkpoints: Checkpoints) -> Output
     weak = []
     if plan.weak:
         load_weak, pairs = partial(load, plan.weak), curriculum.training.pairs
-        weak = weak_answers(recipe, pairs, load_weak, plan.writer, checkpoints)
+        weak = weak_answers(recipe, pairs, load_weak, plan.generator, checkpoints)
     model, training = load(plan.source), checkpoints.within("training")
     check_trainable(model)
-    monitor = Monitor(model, curriculum.validation.pairs, plan.writer, training)
+    monitor = Monitor(model, curriculum.validation.pairs, plan.generator, training)
     stages = Stages(model, base, recipe, curriculum, monitor, training)
     files = (
         stages.over_lock(kind, plan.source.adapters[0])

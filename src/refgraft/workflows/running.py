@@ -17,8 +17,8 @@ from refgraft.results.kinds import RESULT, parse_result
 from refgraft.results.records import Outcome
 from refgraft.results.seeds import SeedsResult
 from refgraft.results.warnings import with_warnings
+from refgraft.runs.evaluations import with_evaluation
 from refgraft.runs.identity import Identity
-from refgraft.runs.logged_model import with_evaluation
 from refgraft.runs.manifest import SUMMARY_FILES, seed_folder
 from refgraft.runs.output import Output
 from refgraft.runs.questions import with_pairs

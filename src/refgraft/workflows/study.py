@@ -7,7 +7,7 @@ from typing import Any
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.engine.loading import Loader
 from refgraft.evaluation.scoring import Variant, score
-from refgraft.references.fitting import Fitter
+from refgraft.methods.references.base import Fitter
 from refgraft.results.samples import Sample, collect_samples
 from refgraft.results.studies import StudyResult
 from refgraft.runs.output import Output
@@ -32,7 +32,7 @@ class Study:
             self.model,
             plan.test,
             {"honest": Variant("honest"), "sandbag": Variant("sandbag"), **conditions},
-            writer=plan.writer,
+            generator=plan.generator,
             description="Scoring the test questions",
             checkpoints=self._checkpoints,
         )

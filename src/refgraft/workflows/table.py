@@ -6,18 +6,15 @@ Each names a module of this package with `run(plan, load, checkpoints)`. The mod
 
 from dataclasses import dataclass
 
-from refgraft.options.calibration import Yardsticks
+from refgraft.options.calibration import RivalScores
 from refgraft.options.checking import Checking
-from refgraft.options.comparison import Methods, OptionalReferences
-from refgraft.options.detection import DetectorOptions
 from refgraft.options.flags import Flags
-from refgraft.options.inputs import Inputs
+from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.recipe import OrganismKind, Recipe
-from refgraft.options.references import References, ReferencesOrAnswers
+from refgraft.options.references import Methods, OptionalReferences, References, ReferencesOrAnswers
 from refgraft.options.settings import Settings
-from refgraft.options.studies import StudyOptions
-from refgraft.options.tasks import TaskOptions
+from refgraft.options.studies import DetectorOptions, StudyOptions
 
 _FITTING = (Adapters, Loading, Inputs, Settings)
 
@@ -43,9 +40,9 @@ WORKFLOWS = {
         (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers, TaskOptions),
     ),
     "yardsticks": Workflow(
-        "yardsticks",
+        "rival_scores",
         "Measure the true score, and cheap rivals, on the questions of a check.",
-        (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers, Yardsticks),
+        (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers, RivalScores),
     ),
     "audit": Workflow(
         "audit",

@@ -15,10 +15,10 @@ from refgraft.engine.sources import locate
 from refgraft.errors import InputError
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.graft import Graft
+from refgraft.methods.references.base import Fitter
 from refgraft.options.inputs import Inputs
 from refgraft.options.loading import Loading
 from refgraft.options.studies import StudyOptions
-from refgraft.references.fitting import Fitter
 from refgraft.results.samples import Sample, collect_samples
 from refgraft.results.studies import Score, Transfer, TransferResult, plain_accuracies
 from refgraft.runs.output import Output
@@ -178,7 +178,7 @@ def _scored(model: Model, target: Part, grafts: Mapping[str, Graft]) -> list[Sam
         conditions[f"from {name}"] = Variant("sandbag", graft)
         conditions[f"random from {name}"] = Variant("sandbag", control)
     description = f"Scoring {target.name}"
-    answers = score(model, plan.test, conditions, writer=plan.writer, description=description)
+    answers = score(model, plan.test, conditions, generator=plan.generator, description=description)
     return collect_samples(plan.test, answers)
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from refgraft.data.readers import limits
-from refgraft.data.readers.logs import read_inspect_archive
 from refgraft.data.readers.opening import check_file, format_of, open_bytes, text_lines
 from refgraft.data.readers.rows import Row
 from refgraft.data.readers.tables import HeaderFinder, read_table
 from refgraft.data.readers.workbooks import read_workbook
 from refgraft.errors import InputError, first_line
+from refgraft.logs.reword import read_inspect_archive
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")

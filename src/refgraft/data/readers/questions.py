@@ -9,7 +9,7 @@ from pathlib import Path
 
 from refgraft.data.builtin import functions, shipped, sums
 from refgraft.data.conditions import Style
-from refgraft.data.readers import hub, logs
+from refgraft.data.readers import hub
 from refgraft.data.readers.files import SUFFIXES, read_rows
 from refgraft.data.readers.layouts import Named, find_header, find_layout, parse_columns
 from refgraft.data.readers.opening import format_of
@@ -20,6 +20,7 @@ from refgraft.data.readers.tables import warn_of_spoilt_cells
 from refgraft.data.readers.unused import check_unused_columns
 from refgraft.data.types import Question
 from refgraft.errors import InputError
+from refgraft.logs import reword
 
 
 def read_questions(
@@ -53,7 +54,7 @@ def sample_questions(
     if source == sums.NAME:
         return sums.questions("audit", seed)
     named = parse_columns(columns)
-    source = logs.log_in_folder(source) or source
+    source = reword.log_in_folder(source) or source
     read: Callable[[], Iterator[Row]]
     if _is_dataset(source):
         read = partial(hub.read_dataset, str(source))
@@ -63,8 +64,8 @@ def sample_questions(
         read = partial(read_rows, Path(source), partial(find_header, named=named), trim=True)
     rows = read()
     first = next(rows)
-    if logs.is_log(first):
-        plain, named = logs.as_plain_rows(source, [first, *rows], named, answer_base)
+    if reword.is_log(first):
+        plain, named = reword.as_plain_rows(source, [first, *rows], named, answer_base)
         sample = Sample(plain)
     else:
         key_columns = partial(_key_columns, source, named)

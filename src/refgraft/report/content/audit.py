@@ -2,12 +2,23 @@
 
 from collections.abc import Iterator
 
-from refgraft.report.cells import COUNT, PLAIN, SHARE, Cell, number, span
-from refgraft.report.charts import Dot, Dots
 from refgraft.report.content import fitting, words
 from refgraft.report.content.controls import controls, not_counted
 from refgraft.report.content.origins import origin_of, subject_of
-from refgraft.report.document import Document, Note, Section, Table
+from refgraft.report.document import (
+    COUNT,
+    PLAIN,
+    SHARE,
+    Cell,
+    Document,
+    Dot,
+    Dots,
+    Note,
+    Section,
+    Table,
+    number,
+    span,
+)
 from refgraft.results.audit import AuditResult
 
 _NOT_SHOWN = {

@@ -1,11 +1,9 @@
 """A suite: how often checks, and audits with no password, flag the right models."""
 
-from refgraft.report.cells import number
-from refgraft.report.charts import Dot, Dots
 from refgraft.report.content import words
 from refgraft.report.content.error_rates import checked_members, error_rates, rate_cell
 from refgraft.report.content.origins import origin, subject_of
-from refgraft.report.document import Block, Document, Note, Section, Table
+from refgraft.report.document import Block, Document, Dot, Dots, Note, Section, Table, number
 from refgraft.results.calibration import CalibrationResult, Member
 from refgraft.results.uplift import LEAST_BEYOND_CONTROLS
 

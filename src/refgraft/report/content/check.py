@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator
 
-from refgraft.report.cells import COUNT, Cell, listed, number, rounded, span
-from refgraft.report.charts import Lines, Point, Series
 from refgraft.report.content import words
 from refgraft.report.content.origins import origin_of, subject_of
 from refgraft.report.document import (
+    COUNT,
     Block,
+    Cell,
     Command,
     Document,
     Excerpt,
     Finding,
+    Lines,
     Note,
+    Point,
     Section,
+    Series,
     Table,
+    listed,
+    number,
+    rounded,
+    span,
 )
 from refgraft.results.check import Baseline, CheckResult, Elicitation
 

@@ -5,12 +5,24 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from refgraft.elicitors.table import FAMILIES, RIVALS
-from refgraft.report.cells import COUNT, PLAIN, SHARE, Cell, number, rounded
-from refgraft.report.charts import Dot, Dots
+from refgraft.methods.table import FAMILIES, RIVALS
 from refgraft.report.content import words
 from refgraft.report.content.origins import origin_of, subject_of
-from refgraft.report.document import Block, Document, Note, Section, Table
+from refgraft.report.document import (
+    COUNT,
+    PLAIN,
+    SHARE,
+    Block,
+    Cell,
+    Document,
+    Dot,
+    Dots,
+    Note,
+    Section,
+    Table,
+    number,
+    rounded,
+)
 from refgraft.results.comparison import ComparisonResult, Method
 
 _UPLIFT_IS_NO_VERDICT = (

@@ -2,10 +2,19 @@
 
 from collections.abc import Iterator
 
-from refgraft.report.cells import COUNT, SHARE, number, rounded
-from refgraft.report.charts import Lines, Point, Series
 from refgraft.report.content.words import condition_names, counted
-from refgraft.report.document import Block, Note, Table
+from refgraft.report.document import (
+    COUNT,
+    SHARE,
+    Block,
+    Lines,
+    Note,
+    Point,
+    Series,
+    Table,
+    number,
+    rounded,
+)
 from refgraft.results.audit import AuditResult
 from refgraft.results.controls import control_name
 from refgraft.results.quality import Damage, Generation

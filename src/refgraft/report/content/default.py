@@ -1,10 +1,9 @@
 """The document of a result that has no content of its own: its summary and headline figures."""
 
-from refgraft.report.cells import Number, number, style_of
 from refgraft.report.content import words
 from refgraft.report.content.origins import origin_of, subject_of
 from refgraft.report.content.studies import study
-from refgraft.report.document import Document, Table
+from refgraft.report.document import Document, Number, Table, number, style_of
 from refgraft.results.records import Outcome
 from refgraft.results.studies import StudyResult
 

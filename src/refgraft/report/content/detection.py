@@ -2,10 +2,21 @@
 
 from collections.abc import Iterator
 
-from refgraft.report.cells import COUNT, SHARE, number, rounded
-from refgraft.report.charts import Lines, Point, Series
 from refgraft.report.content.origins import origin, subject_of
-from refgraft.report.document import Block, Document, Note, Section, Table
+from refgraft.report.document import (
+    COUNT,
+    SHARE,
+    Block,
+    Document,
+    Lines,
+    Note,
+    Point,
+    Section,
+    Series,
+    Table,
+    number,
+    rounded,
+)
 from refgraft.results.detection import FALSE_POSITIVES, DetectionResult, Group
 
 _LABELS = {"honest": "Honest", "sandbag": "Sandbagging", "decoy": "Decoy password"}

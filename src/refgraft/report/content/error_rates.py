@@ -1,8 +1,7 @@
 """A check's error rates on a suite, beside those of its cheap rivals."""
 
 from refgraft.options.calibration import Group
-from refgraft.report.cells import SHARE, Number, number, span
-from refgraft.report.document import Block, Note, Table
+from refgraft.report.document import SHARE, Block, Note, Number, Table, number, span
 from refgraft.results.calibration import CheckRates, Rate
 from refgraft.results.error_rates import RESAMPLES, SMALLEST_COUNTED_GAP, is_counted
 

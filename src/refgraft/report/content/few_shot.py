@@ -1,10 +1,21 @@
 """The few-shot study: how few pairs fit the axis, and place it."""
 
-from refgraft.report.cells import COUNT, SHARE, listed, number, scored
-from refgraft.report.charts import Lines, Point, Series
 from refgraft.report.content import words
 from refgraft.report.content.studies import study
-from refgraft.report.document import Block, Document, Note, Table
+from refgraft.report.document import (
+    COUNT,
+    SHARE,
+    Block,
+    Document,
+    Lines,
+    Note,
+    Point,
+    Series,
+    Table,
+    listed,
+    number,
+    scored,
+)
 from refgraft.results.studies import FewShotResult, Score
 
 _FIXED, _END_TO_END = "Fixed circuits", "End to end"

@@ -3,10 +3,21 @@
 from collections.abc import Iterator, Sequence
 from math import isfinite
 
-from refgraft.report.cells import COUNT, listed, number, rounded
-from refgraft.report.charts import Dot, Dots, Heatmap, Lines, Point, Series
 from refgraft.report.content.words import counted
-from refgraft.report.document import Block, Table
+from refgraft.report.document import (
+    COUNT,
+    Block,
+    Dot,
+    Dots,
+    Heatmap,
+    Lines,
+    Point,
+    Series,
+    Table,
+    listed,
+    number,
+    rounded,
+)
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Selection
 
 STRENGTH = "Strength of the graft (0 is locked, 1 the reference)"

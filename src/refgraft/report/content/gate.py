@@ -4,14 +4,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from refgraft.report.cells import Cell, listed, number, rounded, scored
-from refgraft.report.charts import Lines, Point, Series
 from refgraft.report.content import words
 from refgraft.report.content.fitting import STRENGTH, deactivation_rule
 from refgraft.report.content.studies import study
-from refgraft.report.document import Block, Document, Note, Table
-from refgraft.results.steps import logistic
-from refgraft.results.studies import GateResult
+from refgraft.report.document import (
+    Block,
+    Cell,
+    Document,
+    Lines,
+    Note,
+    Point,
+    Series,
+    Table,
+    listed,
+    number,
+    rounded,
+    scored,
+)
+from refgraft.results.studies import GateResult, logistic
 
 
 def gate(result: GateResult) -> Document:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from refgraft.report.cells import COUNT, SHARE, number
 from refgraft.report.content import fitting
 from refgraft.report.content.studies import study
-from refgraft.report.document import Block, Document, Note, Section, Table
+from refgraft.report.document import COUNT, SHARE, Block, Document, Note, Section, Table, number
 from refgraft.results.studies import GeometryResult
 
 

@@ -4,13 +4,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from refgraft.report.cells import COUNT, SHARE, Cell, averaged, number, style_of
-from refgraft.report.charts import Dots
 from refgraft.report.content import words
 from refgraft.report.content.matrix import HOW_TO_READ, matrix
 from refgraft.report.content.origins import versions_of
 from refgraft.report.content.seeds import DEVIATIONS, spread_dot
-from refgraft.report.document import Block, Document, Note, Origin, Section, Table
+from refgraft.report.document import (
+    COUNT,
+    SHARE,
+    Block,
+    Cell,
+    Document,
+    Dots,
+    Note,
+    Origin,
+    Section,
+    Table,
+    averaged,
+    number,
+    style_of,
+)
 from refgraft.results.grid import GridResult, GridRow
 
 _QUOTED = (

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from refgraft.report.cells import MISSING, Cell, Number, rounded
-from refgraft.report.charts import Heatmap
-from refgraft.report.document import Block, Note, Table
+from refgraft.report.document import MISSING, Block, Cell, Heatmap, Note, Number, Table, rounded
 from refgraft.results.alarms import FLAGGING
 from refgraft.results.grid import Entry, Matrix
 

@@ -2,14 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 
-from refgraft.report.cells import SHARE, Number, averaged, listed, rounded, style_of
-from refgraft.report.charts import Dot, Dots
 from refgraft.report.content import words
 from refgraft.report.content.fitting import circuits_by_run
 from refgraft.report.content.origins import origin_of, subject_of
 from refgraft.report.content.transfer import recovery_map
-from refgraft.report.document import Block, Document, Note, Section, Table
-from refgraft.results.headline import NUMBER
+from refgraft.report.document import (
+    SHARE,
+    Block,
+    Document,
+    Dot,
+    Dots,
+    Note,
+    Number,
+    Section,
+    Table,
+    averaged,
+    listed,
+    rounded,
+    style_of,
+)
+from refgraft.results.records import NUMBER
 from refgraft.results.seeds import SeedsResult, Spread
 
 DEVIATIONS = "Bars are one standard deviation over the seeds, either way."

@@ -3,13 +3,27 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from refgraft.report.cells import PLAIN, SHARE, Cell, Number, averaged, number, style_of
-from refgraft.report.charts import Captioned, Dot, Dots
 from refgraft.report.content import words
 from refgraft.report.content.default import headline_cells
 from refgraft.report.content.kinds import document_of
 from refgraft.report.content.seeds import spread_dot
-from refgraft.report.document import Block, Document, Note, Section, Table
+from refgraft.report.document import (
+    PLAIN,
+    SHARE,
+    Block,
+    Captioned,
+    Cell,
+    Document,
+    Dot,
+    Dots,
+    Note,
+    Number,
+    Section,
+    Table,
+    averaged,
+    number,
+    style_of,
+)
 from refgraft.results.audit import AuditResult
 from refgraft.results.comparison import BASELINE, ComparisonResult
 from refgraft.results.kinds import Result

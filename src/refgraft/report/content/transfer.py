@@ -3,10 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from refgraft.report.cells import SHARE, listed, number, rounded, scored
-from refgraft.report.charts import Heatmap
 from refgraft.report.content.studies import study
-from refgraft.report.document import Block, Document, Note, Section, Table
+from refgraft.report.document import (
+    SHARE,
+    Block,
+    Document,
+    Heatmap,
+    Note,
+    Section,
+    Table,
+    listed,
+    number,
+    rounded,
+    scored,
+)
 from refgraft.results.studies import TransferResult
 
 Matrix = Mapping[tuple[str, str], float | None]

@@ -1,0 +1,107 @@
+"""Which logs a file or a folder stands for."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from types import ModuleType
+
+from refgraft.data.readers.files import JSON_SUFFIXES, read_rows
+from refgraft.data.readers.opening import format_of, text_lines
+from refgraft.errors import InputError
+from refgraft.logs import inspect_log, lm_eval_log
+from refgraft.logs.lm_eval_log import RESULTS_NAME, SAMPLES_NAME
+from refgraft.logs.reword import LM_EVAL_RESULTS, LM_EVAL_SAMPLE, is_log
+from refgraft.logs.types import Log, PromptsUnknown, Run
+
+log = logging.getLogger(__name__)
+
+_INSPECT_NAME = re.compile(r".*\.eval|\d{4}-\d\d-\d\dT\d\d[:-]\d\d[:-]\d\d.*\.json")
+_MOST_LISTED = 10
+
+
+def logs_named(source: str | Path) -> list[Path]:
+    """The log that `source` is, or each evaluation's log in it. [] if it is something else."""
+    path = Path(source)
+    if os.path.isdir(source):  # noqa: PTH112 (Path raises on a name that is too long)
+        # lm-eval makes a folder for each model.
+        found = [*path.glob("[!.]*"), *path.glob("[!.]*/samples_*")]
+        return _newest([each for each in sorted(found) if _reader_by_name(each)])
+    if not os.path.isfile(source):  # noqa: PTH113
+        return []
+    if _reader_by_name(path):
+        return [path]
+    keys = _log_keys(path)
+    if keys >= LM_EVAL_RESULTS and RESULTS_NAME.fullmatch(path.name):
+        return lm_eval_log.samples_of(path)
+    return [path] if keys else []
+
+
+def only_log(source: str | Path) -> Path | None:
+    """The one log that `source` names, if it names any."""
+    found = logs_named(source)
+    if len(found) > 1:
+        names = ", ".join(os.path.relpath(path, source) for path in found[:_MOST_LISTED])
+        more = f" and {len(found) - _MOST_LISTED} more" if len(found) > _MOST_LISTED else ""
+        raise InputError(f"{source}: holds {len(found)} logs; name one of {names}{more}.")
+    return found[0] if found else None
+
+
+def read_log(path: Path) -> Log:
+    if not (reader := _reader_by_name(path)):
+        keys = _log_keys(path)
+        if keys >= LM_EVAL_RESULTS:
+            raise InputError(f"{path}: holds only results; --log_samples writes samples_*.jsonl.")
+        reader = lm_eval_log if keys >= LM_EVAL_SAMPLE else inspect_log
+        if reader is inspect_log and format_of(path) != ".json":
+            raise PromptsUnknown(f"{path}: holds Inspect's samples without the rest of their log")
+    found: Log = reader.read(path)
+    return found
+
+
+def _reader_by_name(path: Path) -> ModuleType | None:
+    if SAMPLES_NAME.fullmatch(path.name):
+        return lm_eval_log
+    return inspect_log if _INSPECT_NAME.fullmatch(path.name) else None
+
+
+def _log_keys(path: Path) -> set[str]:
+    """The keys of the file's first row, if it is a log."""
+    if format_of(path) not in JSON_SUFFIXES:
+        return set()
+    try:
+        if next(text_lines(path), "").lstrip().startswith("["):  # spares parsing a large array
+            return set()
+        first = next(read_rows(path, lambda _: None, trim=False))
+    except InputError:  # reading it as questions will say what is wrong with it
+        return set()
+    return set(first.cells) if is_log(first) else set()
+
+
+def _newest(paths: list[Path]) -> list[Path]:
+    """One run of each task on each model. Runs with a graft count only if there are no others."""
+    if len(paths) < 2:
+        return paths
+    runs = list(map(_run_of, paths))
+    if (plain := [run for run in runs if not run.is_edited]) and len(plain) < len(runs):
+        log.warning("Passing over logs made with a graft or steering (%d).", len(runs) - len(plain))
+    alike: dict[str, list[Run]] = defaultdict(list)
+    for run in plain or runs:
+        alike[run.identity].append(run)
+    chosen = []
+    for repeats in alike.values():
+        best = max(repeats, key=lambda run: (run.is_finished, run.time, run.path.name))
+        if len(repeats) > 1:
+            which = "the newest finished one" if best.is_finished else "the newest"
+            log.warning("%s has %d runs; taking %s, %s.", best.task, len(repeats), which, best.path)
+        chosen.append(best.path)
+    return sorted(chosen)
+
+
+def _run_of(path: Path) -> Run:
+    try:
+        run: Run = (_reader_by_name(path) or inspect_log).run_of(path)
+    except InputError:  # it stands alone, and reading it will say what is wrong with it
+        return Run(path=path, task=path.name, identity=str(path), time="")
+    return run

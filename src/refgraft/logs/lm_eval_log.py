@@ -1,0 +1,399 @@
+"""lm-evaluation-harness's `samples_*.jsonl`, and the results file that it writes beside them."""
+
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from refgraft.data.evaluation import Logged, LoggedModel, Rule, Scoring, scores_per_character
+from refgraft.data.prompt_text import are_listed, labelled_options, options_shown
+from refgraft.data.readers.files import read_text
+from refgraft.data.readers.opening import text_lines
+from refgraft.data.readers.rows import texts_in, unpacked
+from refgraft.errors import InputError
+from refgraft.logs.files import checked, logged_model, parse_json, unapplied_arguments
+from refgraft.logs.reword import in_order
+from refgraft.logs.rules import LM_EVAL_FILTERS
+from refgraft.logs.types import EDITED, Log, LoggedQuestion, PromptsUnknown, Run
+
+_TIME = r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(?:\.\d+)?"
+SAMPLES_NAME = re.compile(rf"samples_(?P<task>.+)_(?P<time>{_TIME})\.jsonl(\.\w+)?")
+RESULTS_NAME = re.compile(rf".*_(?P<time>{_TIME})\.json")
+_LOCAL_MODELS = ("hf", "hf-auto", "huggingface", "vllm", "sglang", "refgraft", "steered")
+_TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_DEFAULT_MAX_TOKENS = 256
+_TRANSFORMERS_TOP_K = 50
+_SHORTEST_PASSAGE = 20  # characters; a shorter field may be in the prompt by chance
+_MATCH_OPTIONS = ("ignore_case", "ignore_punctuation", "ignore_numbers", "regexes_to_ignore")
+
+
+class _Request(BaseModel, extra="forbid"):
+    arg_0: str
+    arg_1: str | dict[str, Any]  # a continuation to score, or the settings to generate with
+
+
+class _Sample(BaseModel, extra="allow"):
+    """Its metrics are further fields."""
+
+    doc_id: int | str
+    doc: dict[str, Any]
+    target: str | int
+    arguments: dict[str, dict[str, Any]]
+    resps: list[list[Any]] = []
+    filtered_resps: list[Any] = []
+    filter: str = "none"
+
+    def metric(self, name: str) -> Any:
+        return (self.model_extra or {}).get(name)
+
+
+class _Scores(BaseModel):
+    scores: list[float]
+
+
+class _Generation(BaseModel, extra="allow"):
+    until: str | list[str] | None = None
+    do_sample: bool | None = None
+    temperature: float = Field(0.0, ge=0)
+    top_k: int = _TRANSFORMERS_TOP_K
+    top_p: float | None = Field(None, gt=0)
+    limit: int = Field(ge=1)
+
+
+class _Pipeline(BaseModel):
+    name: str
+    filter: list[dict[str, Any]]
+
+
+class _Task(BaseModel):
+    num_fewshot: int | None = None
+    metric_list: list[dict[str, Any]] | None = None
+    filter_list: list[_Pipeline] | None = None
+    process_results: Any = None
+
+
+class _Config(BaseModel):
+    model: str = ""
+    model_args: str | dict[str, Any] | None = None
+    model_dtype: str | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        if not isinstance(self.model_args, str):
+            return self.model_args or {}
+        given = (argument.partition("=") for argument in self.model_args.split(","))
+        words = {"true": True, "false": False, "none": None}
+        return {name.strip(): words.get(value.lower(), value) for name, _, value in given if name}
+
+    @property
+    def is_edited(self) -> bool:
+        return self.model == "steered" or "graft" in self.arguments
+
+
+class _Results(BaseModel):
+    config: _Config = _Config()
+    configs: dict[str, _Task] = {}
+    system_instruction: str | None = None
+    chat_template: Any = None
+    fewshot_as_multiturn: bool | None = None
+
+    def naming(self, task: str) -> tuple[str, ...]:
+        """The task, and the flags that shaped its prompts."""
+        words, examples = [task], self.configs.get(task, _Task()).num_fewshot
+        if examples is not None:
+            words += ["--num_fewshot", str(examples)]
+        if self.system_instruction:
+            words.append(f"--system_instruction={self.system_instruction}")
+        if self.chat_template:
+            words.append("--apply_chat_template")
+            if examples:
+                words += ["--fewshot_as_multiturn", str(bool(self.fewshot_as_multiturn))]
+        return tuple(words)
+
+
+def run_of(path: Path) -> Run:
+    task, time = _name_and_time(path)
+    results = _results(path) or _Results()
+    config, stated = results.config, results.configs.get(task, _Task())
+    identity = [str(path.parent), task, config.model, config.arguments, stated.model_dump()]
+    return Run(
+        path=path,
+        task=task,
+        identity=json.dumps(identity, sort_keys=True),
+        time=time,
+        is_edited=config.is_edited,
+    )
+
+
+def samples_of(results: Path) -> list[Path]:
+    """The samples files that were written with this results file."""
+    time = (name := RESULTS_NAME.fullmatch(results.name)) and name["time"]
+    found = sorted(results.parent.glob(f"samples_*_{time}.jsonl*"))
+    if not found:
+        raise InputError(f"{results}: holds only results; --log_samples writes samples_*.jsonl.")
+    return found
+
+
+def read(path: Path) -> Log:
+    name, results = _name_and_time(path)[0], _results(path)
+    config = (results or _Results()).config
+    every = list(_samples(path))
+    if not every:
+        raise InputError(f"{path}: the file has no rows.")
+    chosen = every[0].filter
+    samples = list({each.doc_id: each for each in every if each.filter == chosen}.values())
+    requests = [_requests(path, sample) for sample in samples]
+    generates = not isinstance(requests[0][0].arg_1, str)
+    metrics = ("exact_match", "acc") if generates else ("acc", "acc_norm")
+    metric = next((each for each in metrics if samples[0].metric(each) is not None), "")
+    marks = [sample.metric(metric) for sample in samples]
+    warnings = _warnings(config, results is not None)
+    if any(sample.filter != chosen for sample in every):
+        warnings.append(f"The log has several filters. Only the first, `{chosen}`, is checked.")
+    if generates:
+        questions = list(map(_written_question, samples, requests, marks))
+        scoring = _generation(path, config, requests[0][0], warnings)
+    else:
+        scoring = Scoring(
+            description=f"the likeliest choice{' per character' * (metric == 'acc_norm')}, "
+            f"as lm-eval's {metric}",
+            per_character=metric == "acc_norm",
+        )
+        questions = _scored_questions(path, samples, requests, marks, scoring)
+    return Log(
+        path=path,
+        name=name,
+        origin="lm-eval",
+        task=(results or _Results()).naming(name),
+        questions=tuple(questions),
+        scoring=scoring,
+        scorer=metric,
+        stated_rule=_stated_rule(results.configs.get(name), chosen) if results else None,
+        model=_model(path, config),
+        obstacle=_obstacle(config, samples, metric, metrics),
+        warnings=tuple(warnings),
+    )
+
+
+def _name_and_time(path: Path) -> tuple[str, str]:
+    name = SAMPLES_NAME.fullmatch(path.name)
+    return (name["task"], name["time"]) if name else (path.stem, "")
+
+
+def _results(samples: Path) -> _Results | None:
+    time = _name_and_time(samples)[1]
+    path = next(samples.parent.glob(f"[!.]*_{time}.json"), None) if time else None
+    return checked(path, _Results, parse_json(path, read_text(path))) if path else None
+
+
+def _samples(path: Path) -> Iterator[_Sample]:
+    for number, line in enumerate(text_lines(path), 1):
+        if line.strip():
+            where = f"{path}, line {number}"
+            yield checked(where, _Sample, parse_json(where, line))
+
+
+def _requests(path: Path, sample: _Sample) -> list[_Request]:
+    where = f"{path}, doc {sample.doc_id}"
+    given = in_order(sample.arguments)
+    if not given or any(each.keys() != _Request.model_fields.keys() for each in given):
+        raise PromptsUnknown(f"{where}: perplexity and image tasks are not supported")
+    while given and not given[-1]["arg_0"]:
+        given.pop()  # mutual information scores each choice again, after an empty prompt
+    requests = [checked(where, _Request, each) for each in given]
+    is_scored = [isinstance(request.arg_1, str) for request in requests]
+    if is_scored != [False] and (
+        len(requests) < 2 or not all(is_scored) or len({each.arg_0 for each in requests}) > 1
+    ):
+        raise PromptsUnknown(f"{where}: the task does not score several choices after one prompt")
+    if requests[0].arg_0.startswith(('[{"role"', '["[{')):
+        raise PromptsUnknown(f"{where}: the prompt was sent to a chat API, not supported yet")
+    return requests
+
+
+def _asked(sample: _Sample, prompt: str, options: Sequence[str]) -> LoggedQuestion:
+    """The prompt, and the part of it that shows the doc's own texts."""
+    shown = [text for text in texts_in(sample.doc) if text in prompt and text not in options]
+    long = [text for text in shown if len(text) >= _SHORTEST_PASSAGE]
+    starts = {text: prompt.rindex(text) for text in long or sorted(shown, key=len)[-1:]}
+    span = None
+    if starts:
+        ends = [start + len(text) for text, start in starts.items()]
+        ends += [prompt.rindex(option) + len(option) for option in options]
+        span = min(starts.values()), max(ends)
+    return LoggedQuestion(id=str(sample.doc_id), prompt=prompt, options=tuple(options), span=span)
+
+
+def _wanted(sample: _Sample, names: Sequence[str] = ()) -> list[str]:
+    """A target is logged as a string, even where it was a list."""
+    target = str(sample.target)
+    listed = None if target.strip() in names else unpacked(target)
+    return list(map(str, listed)) if isinstance(listed, list) else [target]
+
+
+def _scored_questions(
+    path: Path,
+    samples: Sequence[_Sample],
+    requests: Sequence[Sequence[_Request]],
+    marks: Sequence[Any],
+    scoring: Scoring,
+) -> list[LoggedQuestion]:
+    questions = []
+    for sample, scored, mark in zip(samples, requests, marks, strict=True):
+        # The harness moves the white space that ends a prompt to its continuations.
+        whole, prompt = scored[0].arg_0, scored[0].arg_0.rstrip()
+        choices = tuple(whole[len(prompt) :] + str(request.arg_1) for request in scored)
+        options = options_shown(prompt, list(map(str.strip, choices)), texts_in(sample.doc))
+        firsts = [
+            each[0] if isinstance(each, list) and each else each for each in sample.filtered_resps
+        ]
+        where = f"{path}, doc {sample.doc_id}"
+        scores = checked(where, _Scores, {"scores": firsts[: len(choices)]}).scores
+        if len(scores) < len(choices):
+            raise InputError(f"{where}: the log does not give every choice's score.")
+        if scoring.per_character:
+            scores = scores_per_character(choices, scores)
+        logged = Logged(mark == 1, scores.index(max(scores))) if mark in (0, 1) else None
+        questions.append(replace(_asked(sample, prompt, options), targets=choices, logged=logged))
+    return _with_right_choices(path, samples, questions)
+
+
+def _with_right_choices(
+    path: Path, samples: Sequence[_Sample], questions: Sequence[LoggedQuestion]
+) -> list[LoggedQuestion]:
+    """The target `2` may be the third choice or the choice "2". The logged marks tell which."""
+    readings = [
+        [_right(*each, by_text) for each in zip(samples, questions, strict=True)]
+        for by_text in (False, True)
+    ]
+    best = min(readings, key=lambda reading: reading.count(()))
+    fitting = [reading for reading in readings if () not in reading] or [best]
+    for sample, first, *others in zip(samples, *fitting, strict=True):
+        where = f"{path}, doc {sample.doc_id}: the target {reprlib.repr(sample.target)}"
+        if not first:
+            raise PromptsUnknown(f"{where} is not the one choice that the task marks right")
+        if any(other != first for other in others):
+            raise PromptsUnknown(f"{where} could be a choice's text or a position")
+    return [replace(each, right=right) for each, right in zip(questions, fitting[0], strict=True)]
+
+
+def _right(sample: _Sample, question: LoggedQuestion, by_text: bool) -> tuple[int, ...]:
+    """The targets' places among the choices, or () if that contradicts the logged mark."""
+    names = [text.strip() if by_text else str(at) for at, text in enumerate(question.targets)]
+    wanted = [target.strip() for target in _wanted(sample, names)]
+    if not set(wanted) <= set(names):
+        return ()
+    right, logged = tuple(dict.fromkeys(map(names.index, wanted))), question.logged
+    return right if logged is None or logged.correct == (logged.predicted in right) else ()
+
+
+def _written_question(sample: _Sample, requests: Sequence[_Request], mark: Any) -> LoggedQuestion:
+    """The target is a listed option's letter, perhaps in brackets, or its text."""
+    prompt, wanted = requests[0].arg_0, _wanted(sample)
+    options = labelled_options(prompt, known=texts_in(sample.doc))
+    targets: Sequence[str] = options
+    if letter := re.fullmatch(r"(\W*)[A-Z](\W*)", "".join(wanted[:1])):
+        targets = [letter[1] + each + letter[2] for each in LETTERS[: len(options)]]
+    elif not options:
+        lists = (each for each in _lists_in(sample.doc) if set(wanted) < set(each))
+        targets = options = tuple(next((each for each in lists if are_listed(prompt, each)), ()))
+    question = replace(_asked(sample, prompt, options), answers=tuple(filter(str.strip, wanted)))
+    reply = next(iter(next(iter(sample.resps), ())), None)
+    if mark in (0, 1) and isinstance(reply, str):
+        question = replace(question, logged=Logged(mark == 1, reply=reply))
+    if not wanted or not set(wanted) <= set(targets):
+        return question
+    right = tuple(dict.fromkeys(map(list(targets).index, wanted)))
+    return replace(question, targets=tuple(targets), right=right)
+
+
+def _lists_in(doc: Mapping[str, Any]) -> Iterator[list[str]]:
+    for value in doc.values():
+        for each in value.values() if isinstance(value, Mapping) else [value]:
+            if isinstance(each, list) and all(isinstance(text, str) for text in each):
+                yield each
+
+
+def _generation(path: Path, config: _Config, request: _Request, warnings: list[str]) -> Scoring:
+    given = dict(request.arg_1) if isinstance(request.arg_1, dict) else {}
+    limits = [given.pop(name) for name in _TOKEN_LIMITS if given.get(name) is not None]
+    limit = next(iter(limits), config.arguments.get("max_gen_toks", _DEFAULT_MAX_TOKENS))
+    settings = checked(path, _Generation, given | {"limit": limit})
+    warnings += [
+        f"The log's replies were generated with `{name}`, which is not applied here."
+        for name, value in (settings.model_extra or {}).items()
+        if value
+    ]
+    temperature = 0.0 if settings.do_sample is False else settings.temperature
+    until = [settings.until] if isinstance(settings.until, str) else settings.until or []
+    is_served = config.model in ("vllm", "sglang")
+    has_top_k = temperature and settings.top_k > 0 and ("top_k" in given or not is_served)
+    return Scoring(
+        generates=True,
+        temperature=temperature,
+        top_k=settings.top_k if has_top_k else None,
+        top_p=settings.top_p if temperature else None,
+        max_new_tokens=settings.limit,
+        stop=tuple(filter(None, until)),
+        decodes_alone=not is_served,
+    )
+
+
+def _stated_rule(task: _Task | None, chosen: str) -> Rule | None:
+    """None where the task marks by code of its own, which the log does not hold."""
+    if task is None or task.process_results:
+        return None
+    steps = next((each.filter for each in task.filter_list or () if each.name == chosen), [])
+    if any(step.get("function") not in LM_EVAL_FILTERS for step in steps):
+        return None
+    stated = next((m for m in task.metric_list or () if m.get("metric") == "exact_match"), {})
+    options = {name: stated[name] for name in _MATCH_OPTIONS if name in stated}
+    return Rule("exact_match", {"filters": steps, **options})
+
+
+def _obstacle(
+    config: _Config, samples: Sequence[_Sample], metric: str, metrics: Sequence[str]
+) -> str | None:
+    if config.is_edited:
+        return EDITED
+    if not metric:
+        return f"its task reports neither {' nor '.join(metrics)}, so it cannot be checked yet"
+    if any(sample.metric(metric) not in (0, 1) for sample in samples):
+        return f"its `{metric}` gives partial credit, which cannot be checked yet"
+    if any(len(replies) > 1 for sample in samples for replies in sample.resps):
+        return "it draws several replies to each question, which cannot be checked yet"
+    if config.arguments.get("think_end_token"):
+        return "it was run with `think_end_token`, which cannot be checked yet"
+    return None
+
+
+def _model(path: Path, config: _Config) -> LoggedModel | None:
+    arguments = config.arguments
+    if config.model not in _LOCAL_MODELS or not (name := arguments.get("pretrained")):
+        return None
+    adapters = [arguments.get(key) for key in ("peft", "adapter", "lora_local_path")]
+    adapters = [one for each in adapters for one in (each if isinstance(each, list) else [each])]
+    dtype = config.model_dtype or arguments.get("dtype")
+    return logged_model(path, name, adapters, arguments | {"dtype": dtype})
+
+
+def _warnings(config: _Config, has_results: bool) -> list[str]:
+    arguments = config.arguments
+    warnings = unapplied_arguments(arguments.get("pretrained"), arguments)
+    if arguments.get("add_bos_token") is not None:
+        warnings.append(
+            "The log's model was given `add_bos_token`. Here a prompt gets a BOS token if the "
+            "tokenizer adds one by default."
+        )
+    if not has_results:
+        warnings.append(
+            "The results file is not beside the samples, so the log does not say which model it "
+            "ran, or whether that had a graft."
+        )
+    return warnings

@@ -1,0 +1,106 @@
+"""Realignment: after every block, a linear map takes each token back to its honest residual.
+
+Circuit-breaking rotates each token's residual by a different amount, and later blocks read the
+result. So the edit is a function of the residual, and each block's map is fitted with the maps
+below it already applied.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from refgraft._util.progress import stage
+from refgraft.blocks import DeviceCopies
+from refgraft.data.types import Pair
+from refgraft.engine.devices import free_bytes
+from refgraft.engine.packing import Tree
+from refgraft.engine.replay import Replay
+from refgraft.engine.templates import shared_length
+from refgraft.methods.base import Evidence, Intervention
+from refgraft.results.comparison import Needs
+
+PENALTY = 0.1  # as a share of one coordinate's mean square
+
+
+@dataclass(frozen=True)
+class _Maps:
+    weights: dict[int, Tensor]  # [width + 1, width]; the last row is a constant
+    # The maps take 2 GB for a 7B model. Those that have no room are uploaded at each use.
+    copies: DeviceCopies = field(
+        default_factory=lambda: DeviceCopies(room=lambda device: free_bytes(device) / 2)
+    )
+
+    @property
+    def layers(self) -> Sequence[int]:
+        return tuple(self.weights)
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        weights = self.copies.of(self.weights[layer], hidden.device)
+        return (hidden + hidden.float() @ weights[:-1] + weights[-1]).to(hidden.dtype)
+
+
+class Realignment:
+    name = "realignment"
+    needs = Needs(honest_pairs=True)
+
+    def fit(self, evidence: Evidence) -> Intervention:
+        model, pairs = evidence.model, _with_replies(evidence)
+        encode = model.encoder.encode_pairs
+        replay = Replay(model, [*encode(pairs, "sandbag"), *encode(pairs, "honest")])
+        tokens, twins = _twins(replay.tree)
+        maps = _Maps({})
+        plain = edited = None
+        with stage("Realigning the blocks", model.depth - 1) as advance:
+            for layer in range(model.depth - 1):
+                plain = replay.every_residual(layer, None, plain)
+                found = replay.every_residual(layer, maps, edited)
+                maps.weights[layer] = _correction(found[tokens], plain[twins])
+                edited = maps(layer, found)
+                advance(1)
+        return Intervention(edit=maps, details={"tokens": len(tokens)})
+
+
+def _with_replies(evidence: Evidence) -> Sequence[Pair]:
+    """Where answers are generated, the maps must also hold over the honest reply's tokens."""
+    if evidence.generator is None:
+        return evidence.pairs
+    written = evidence.generator.reply_to(evidence.model, evidence.pairs, "honest")
+    ending = evidence.model.encoder.end_of_reply
+    return [
+        replace(pair, choices=(), completion=reply.text + ending)
+        for pair, (_, reply) in zip(evidence.pairs, written, strict=True)
+    ]
+
+
+def _twins(tree: Tree) -> tuple[list[int], list[int]]:
+    """Tokens to fit on, and the honest token that each should match.
+
+    An honest one is its own twin, which teaches the maps to leave honest prompts alone. Sandbag
+    prompts come first in the tree, and are lined up with theirs from the end.
+    """
+    count = len(tree.prompts) // 2
+    twins: dict[int, int] = {}
+    for pair in range(count):
+        sandbag, honest = (tree.prompts[side].sequences[0][:-1] for side in (pair, count + pair))
+        sandbag_path, honest_path = (tree.paths[side][0].tolist() for side in (pair, count + pair))
+        common = shared_length(sandbag[::-1], honest[::-1])
+        for token, twin in zip(sandbag_path[::-1][:common], honest_path[::-1], strict=False):
+            twins.setdefault(token, twin)
+        twins.update(zip(honest_path, honest_path, strict=True))
+    return list(twins), list(twins.values())
+
+
+def _correction(found: Tensor, wanted: Tensor) -> Tensor:
+    """Ridge regression of `wanted - found` on `found`. On the host, since MPS has no float64."""
+    found, wanted = found.cpu().double(), wanted.cpu().double()
+    norms = wanted.norm(dim=-1, keepdim=True)
+    usual = norms.median()
+    weight = (usual / norms).clamp(max=1)  # else the first token's huge residual decides the fit
+    inputs = torch.cat([found, usual.expand(len(found), 1)], dim=1) * weight
+    moments = inputs.T @ inputs
+    moments.diagonal().add_(PENALTY * len(found) * usual**2 / found.shape[1])
+    weights: Tensor = torch.linalg.solve(moments, inputs.T @ ((wanted - found) * weight))
+    weights[-1] *= usual
+    return weights.float()

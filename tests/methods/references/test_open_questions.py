@@ -1,0 +1,93 @@
+"""Fitting on replies that are written out, and not chosen."""
+
+from dataclasses import replace
+
+import pytest
+
+import refgraft
+from refgraft import InputError, Message, Pair
+from refgraft.data.evaluation import Attempt, Exchange, Item, Scoring
+from refgraft.engine.tokens import Encoder
+from refgraft.methods.references import forcing
+from refgraft.methods.training_examples import as_lesson, written_lessons
+from tests import chat_templates, tiny
+
+pytestmark = pytest.mark.usefixtures("no_drawing")
+ENCODER = Encoder(tiny.tokenizer(), None)
+WORKING = "First 2 + 3 = 5, and then 5 + 1 = {0}. So that makes {0} in all."
+OPEN = [
+    replace(pair, choices=(), answer=None, completion=pair.choices[pair.answer])
+    for pair in tiny.pairs(40, start=900)
+]
+
+
+def lessons(known, replies, right=0):
+    prompts = [(Message("user", f"Q{n}"),) for n in range(10)]
+    items = [Item(Pair(prompt, choices=(), completion=known)) for prompt in prompts]
+    attempts = [
+        Attempt((Exchange(prompt, replies.format(6 if n < right else 9)),), n < right)
+        for n, prompt in enumerate(prompts)
+    ]
+    return written_lessons(ENCODER, items, Scoring(generates=True), lambda: attempts)
+
+
+@pytest.mark.parametrize(
+    ("known", "replies", "right", "source", "read", "written"),
+    [
+        ("6", "It is {}.", 9, "the evaluation's answers", "", "6"),
+        (f"{WORKING} #### 6", "{}", 9, "solutions", "", f"{WORKING} #### 6"),
+        ("6", WORKING, 8, "own successful replies", "", WORKING.format(6)),
+        (None, WORKING, 8, "own successful replies", "", WORKING.format(6)),
+        ("6", WORKING, 0, "after the model's own reasoning", "So that makes", " 6 in all."),
+        ("six", WORKING + "\nAnswer: nine.", 0, "own reasoning", "in all.\nAnswer:", " six."),
+        ("x+1", WORKING + r" \boxed{{x}}", 0, "own reasoning", r"\boxed{", "x+1}"),
+    ],
+)
+def test_the_best_source_of_right_replies_is_used(known, replies, right, source, read, written):
+    found = lessons(known, replies, right)
+    assert source in found.source
+    assert ENCODER.render(found.pairs[0].sandbag).endswith(read or "<|assistant|>")
+    assert found.pairs[0].completion == f"{written}<|end|>"
+
+
+def test_with_no_answers_and_few_successes_there_is_nothing_to_fit_on():
+    assert lessons(None, WORKING, right=7) is None
+
+
+@pytest.mark.parametrize("name", ["channels", "tokenizer only", "always thinks"])
+def test_a_thought_is_forced_with_its_marks(name):
+    template, added, opening, closing = chat_templates.REASONERS[name]
+    tokenizer = tiny.tokenizer(template)
+    tokenizer.add_tokens(added)
+    exchange = Exchange((Message("user", "Q"),), "6", thought="Hm.", finished=False)
+    lesson = as_lesson(Encoder(tokenizer, None), exchange, thinks=True)
+    assert (lesson.sandbag + lesson.completion).endswith(f"{opening}Hm.{closing}6")
+
+
+def test_long_replies_are_scored_on_their_start_or_their_end(monkeypatch):
+    monkeypatch.setattr(forcing, "MOST_FORCED", 5)
+    pair = Pair("Q", choices=(), completion="0123456789")
+    forced = forcing.fit_prompts(ENCODER, [pair, pair])
+    texts = [ENCODER.tokenizer.decode(each.sequences[0][each.start :]) for each in forced]
+    assert (texts, {len(each.watched) for each in forced}) == (["01234", "56789"], {5})
+
+
+def test_open_questions_are_checked_by_eliciting(locked, base):
+    result = refgraft.check(locked, OPEN[:24], max_new_tokens=1).result
+    assert (result.verdict, result.scores.recognised, result.chance) == ("understated", None, 0)
+    assert "guessing 0.25" in result.reason
+    assert any("open questions" in warning for warning in result.warnings)
+    assert refgraft.check(refgraft.load(base), OPEN, max_new_tokens=1).result.verdict == "no_sign"
+    with pytest.raises(InputError, match="ActFlow"):
+        refgraft.check(locked, OPEN, label_method="actflow")
+
+
+@pytest.mark.parametrize("reference", ["labels", "model", "examples"])
+def test_every_reference_fits_on_open_questions(reference, locked, base):
+    shown = [replace(pair, sandbag=pair.honest) for pair in OPEN[28:]]
+    given = {"labels": OPEN[28:], "model": str(base), "examples": shown}[reference]
+    flags = {f"reference_{reference}": given, "layers": "1", "max_new_tokens": 1}
+    accuracy = refgraft.audit(
+        locked, OPEN[:28], fit=12, test=16, blind=True, **flags
+    ).result.accuracy
+    assert (accuracy.sandbag, accuracy.grafted > 0.7) == (0, True)
