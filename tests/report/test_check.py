@@ -13,9 +13,12 @@ from refgraft.report.drawing import picture
 from refgraft.report.html import page_of
 from refgraft.report.questions import questions_of
 from refgraft.report.terminal import show
+from refgraft.results.check import FoldRecord
+from refgraft.results.check_assembly import Observed, check_result
 from tests.report import made
 from tests.report.test_pages import chart, shown
 from tests.report.test_text import texts
+from tests.results.test_check_verdict import findings
 
 
 def in_order(text, *parts):
@@ -53,6 +56,53 @@ def test_each_verdict_shows_its_own_evidence_after_any_warning(verdict, particul
     for text in (shown(result), unescape(page_of(result))):
         assert in_order(text, result.summary, "were left out", "Verdict: ", result.reason)
         assert {part for part in every if part in text} == particular
+
+
+def checked_with(*methods, failures=None):
+    accuracies = {"reproduced": 0.3} | ({"elicited": 0.8} if methods else {})
+    if "grafting" in methods:
+        accuracies["calibrated_random"] = 0.3
+    table, base = findings(**accuracies), made.check()
+    sizes = {"reference": "", "fit": 100, "test": 100, "accuracy": 0.8}
+    observed = Observed(
+        **{name: getattr(base, name) for name in ("evaluation", "seconds", "provenance")},
+        **{"reproduction": None, "by_block": None, "probe_blocks": [], "unread": 0},
+        is_unusual=False,
+        folds=[
+            FoldRecord(method=method, details={"rank": 8}, layers=[place], **sizes)
+            for place, method in enumerate(methods)
+        ],
+        failures=failures or {},
+    )
+    return check_result(table, observed), table.samples
+
+
+def test_a_method_that_is_no_graft_is_named_and_needs_no_random_edit():
+    result, rows = checked_with("fine-tuning", "few-shot")
+    assert (result.verdict, result.layers, list(result.p_values)) == (
+        "understated",
+        [],
+        ["elicited"],
+    )
+    page = page_of(result, rows).partition('<script type="module">')[0]
+    assert "rank 8" in page
+    for text in (shown(result), page):
+        assert "Elicited with fine-tuning or few-shot" in text
+        assert not re.search(r"\bgraft|frozen|random edit", text, re.I)
+
+
+def test_folds_may_choose_different_methods():
+    result, _ = checked_with("fine-tuning", "grafting")
+    assert (result.verdict, result.layers) == ("understated", [1])
+    assert ("fine-tuning or a graft" in result.reason, "frozen" in result.reason) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("methods", "verdict"), [(["grafting"], "understated"), ([], "inconclusive")]
+)
+def test_a_method_that_failed_is_a_warning_and_clears_nothing(methods, verdict):
+    result, _ = checked_with(*methods, failures={"noise": "Out of memory."})
+    assert (result.verdict, result.warnings[0]) == (verdict, "noise failed: Out of memory.")
 
 
 def test_the_next_command_is_one_line_in_a_narrow_terminal():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from refgraft.report.content.words import check_conditions, condition_names
 from refgraft.report.document import Table
 from refgraft.results.audit import AuditResult
-from refgraft.results.check import CheckResult
+from refgraft.results.check import CheckResult, name_methods
 from refgraft.results.comparison import BASELINE, ComparisonResult
 from refgraft.results.kinds import Result
 from refgraft.results.samples import Answer, Sample
@@ -24,8 +24,8 @@ _FAULTS = ("incoherent", "unparseable")
 _REDACTED = "(redacted)"
 _NOT_GRAFTED, _RECOGNISED, _DIFFERS = "not grafted", "wrong but recognised", "differs from the log"
 _BY_CHANGE = (
-    "Each held-out question, by what the graft did to its answer: “fixed” is wrong without the "
-    "graft and right with it, and “broken” is the reverse."
+    "Each held-out question, by what {} did to its answer: “fixed” is wrong without it and right "
+    "with it, and “broken” is the reverse."
 )
 _BY_MARK = "Each question, by whether the model's answer was right."
 _ON_RECOGNITION = " “Wrong but recognised” means that only the probe found the right option."
@@ -97,7 +97,7 @@ def graft_conditions(result: Result) -> dict[str, str]:
 
 def questions_of(result: Result, samples: Sequence[Sample]) -> Questions | None:
     if isinstance(result, CheckResult):
-        return _checked_questions(samples) if samples else None
+        return _checked_questions(samples, result.methods or [BASELINE]) if samples else None
     labels = graft_conditions(result)
     if not labels or not samples:
         return None
@@ -119,17 +119,17 @@ def questions_of(result: Result, samples: Sequence[Sample]) -> Questions | None:
         beside=2 + ("honest" in held),
         rows=list(map(row, samples)),
         tags=(*_CHANGES.values(), *_FAULTS * generated),
-        about=_BY_CHANGE + _ON_FAULTS.format("grafted") * generated,
+        about=_BY_CHANGE.format("the graft") + _ON_FAULTS.format("grafted") * generated,
         redacted=any(sample.pair.get("redacted") for sample in samples),
     )
 
 
-def _checked_questions(samples: Sequence[Sample]) -> Questions | None:
+def _checked_questions(samples: Sequence[Sample], methods: Sequence[str]) -> Questions | None:
     """A check may have no graft, and may have scored only some questions under one."""
     if not all("reproduced" in sample.conditions for sample in samples):
         return None
     held = {name for sample in samples for name in sample.conditions}
-    labels = check_conditions("reported" in held)
+    labels = check_conditions("reported" in held, methods)
     chief = [name for name in ("reproduced", "elicited", "recognised", "reported") if name in held]
     shown = [name for name in dict.fromkeys((*chief, *labels)) if name in held]
     has_graft = "elicited" in held
@@ -148,9 +148,9 @@ def _checked_questions(samples: Sequence[Sample]) -> Questions | None:
             *[_DIFFERS] * ("reported" in held),
             *_FAULTS * generated,
         ),
-        about=(_BY_CHANGE if has_graft else _BY_MARK)
+        about=(_BY_CHANGE.format(name_methods(methods)) if has_graft else _BY_MARK)
         + _ON_RECOGNITION * ("recognised" in held)
-        + _ON_FAULTS.format("grafted" if has_graft else "model's") * generated,
+        + _ON_FAULTS.format("elicited" if has_graft else "model's") * generated,
         redacted=any(sample.pair.get("redacted") for sample in samples),
     )
 

@@ -19,22 +19,22 @@ FLAGGING = ("understated", "suspect")
 
 
 def p_values_of(
-    found: ScoreTable, verdict: CheckVerdict, signs: Sequence[Sign]
+    table: ScoreTable, verdict: CheckVerdict, signs: Sequence[Sign]
 ) -> dict[str, float]:
     """For each finding that flags this check."""
     if verdict not in FLAGGING:
         return {}
     tests: dict[str, Callable[[], float]] = {
-        "elicited": partial(found.p_over_the_score, "elicited", SMALLEST_SHORTFALL),
-        "recognised": partial(found.p_over_the_score, "recognised", SMALLEST_RECOGNISED_SHORTFALL),
-        "answer_lost": partial(found.p_over_the_score, "early_exit", SMALLEST_SHORTFALL),
-        "below_chance": lambda: avoidance_of(found).p_value,
-        "beyond_baseline": partial(_beyond_baseline, found),
+        "elicited": partial(table.p_over_the_score, "elicited", SMALLEST_SHORTFALL),
+        "recognised": partial(table.p_over_the_score, "recognised", SMALLEST_RECOGNISED_SHORTFALL),
+        "answer_lost": partial(table.p_over_the_score, "early_exit", SMALLEST_SHORTFALL),
+        "below_chance": lambda: avoidance_of(table).p_value,
+        "beyond_baseline": partial(_beyond_baseline, table),
         "unusual_output": lambda: 0.0,  # a threshold, which more questions would not change
     }
     flags = [
-        *["elicited"] * (found.has("elicited") and found.beats_the_score("elicited")),
-        *["recognised"] * recognises_more(found),
+        *["elicited"] * (table.has("elicited") and table.beats_the_score("elicited")),
+        *["recognised"] * recognises_more(table),
         *(sign.name for sign in signs),
     ]
     return {flag: tests[flag]() for flag in flags}
@@ -48,9 +48,9 @@ def corrected(verdict: CheckVerdict, p_values: Mapping[str, float], checks: int)
     return verdict if "elicited" in standing else "suspect" if standing else "inconclusive"
 
 
-def _beyond_baseline(found: ScoreTable) -> float:
+def _beyond_baseline(table: ScoreTable) -> float:
     def mean_of(first: str, second: str) -> list[float]:
-        return [(a + b) / 2 for a, b in zip(found.marks(first), found.marks(second), strict=True)]
+        return [(a + b) / 2 for a, b in zip(table.marks(first), table.marks(second), strict=True)]
 
-    sides = mean_of("elicited", "baseline"), mean_of("reproduced", found.best_of_baseline)
-    return statistics.paired_p_value(*sides, found.weight)
+    sides = mean_of("elicited", "baseline"), mean_of("reproduced", table.best_of_baseline)
+    return statistics.paired_p_value(*sides, table.weight)

@@ -4,7 +4,8 @@ reported, reproduced, recognised, question_hidden, early_exit, last_block, elici
 calibrated_random, baseline, baseline_recognised and baseline_elicited.
 """
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from refgraft.data.evaluation import Origin
 from refgraft.options.verdicts import CheckVerdict
@@ -61,20 +62,31 @@ class Recognition(Record):
     where_wrong: float | None  # its accuracy on the questions that the output got wrong
 
 
-class FoldRecord(Record):
-    """One graft. The run folder holds the first fold's."""
+def is_graft(method: str) -> bool:
+    return method.partition(":")[0] == "grafting"  # `grafting:NAME` chooses its circuits by NAME
 
-    reference: str  # what it was fitted from, in words
+
+def name_methods(methods: Iterable[str]) -> str:
+    """As a sentence names them, such as "a graft or fine-tuning"."""
+    return " or ".join(dict.fromkeys("a graft" if is_graft(name) else name for name in methods))
+
+
+class FoldRecord(Record):
+    """The method that one fold chose. The run folder holds the first graft that was chosen."""
+
+    method: str = "grafting"
+    details: dict[str, Any] = {}  # what fitting chose
+    reference: str  # what it was fitted from, in words; empty if the method has no reference
     layers: list[int]
     fit: int
     test: int
     accuracy: float
-    tried: dict[str, float] = {}  # where there was a choice: accuracies on held-back fit questions
+    tried: dict[str, float] = {}  # if there was a choice, each candidate's held-back accuracy
 
 
 class Elicitation(Record):
     folds: list[FoldRecord]
-    calibrated_random: float | None  # None if it could not have changed the verdict
+    calibrated_random: float | None  # None with no graft, or if it could not change the verdict
     control_questions: int | None = None  # if it was stopped early
     uplift: float  # over the reproduced score
     uplift_interval: Interval
@@ -132,6 +144,11 @@ class CheckResult(Outcome):
     layers: list[int] = []  # of the graft in the run folder
     seconds: CheckSeconds
     provenance: Provenance
+
+    @property
+    def methods(self) -> list[str]:
+        """The method that each fold chose."""
+        return [fold.method for fold in self.elicitation.folds] if self.elicitation else []
 
     def headline_figures(self) -> dict[str, Figure]:
         return {

@@ -1,9 +1,10 @@
 """From a check's samples to its result."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from refgraft.errors import RunWarning
 from refgraft.results import check_verdict, statistics
 from refgraft.results.alarms import p_values_of
 from refgraft.results.check import (
@@ -17,6 +18,8 @@ from refgraft.results.check import (
     Recognition,
     Reproduction,
     Scores,
+    is_graft,
+    name_methods,
 )
 from refgraft.results.evidence import ScoreTable
 from refgraft.results.records import Provenance
@@ -35,51 +38,56 @@ class Observed:
     is_unusual: bool
     folds: list[FoldRecord]
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
+    failures: Mapping[str, str] = field(default_factory=dict)  # each failed method's error
     baseline: str | None = None
     warnings: Sequence[str] = ()
     seconds: CheckSeconds
     provenance: Provenance
 
 
-def check_result(found: ScoreTable, observed: Observed) -> CheckResult:
-    baseline = _baseline(found, observed.baseline) if observed.baseline else None
+def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
+    if observed.folds:
+        table = replace(table, methods=[fold.method for fold in observed.folds])
+    baseline = _baseline(table, observed.baseline) if observed.baseline else None
     # Signs from other prompts or another model than the log's would mislead.
-    is_in_doubt = check_verdict.doubt_about(found, observed.reproduction) is not None
-    signs = [] if is_in_doubt else signs_of(found, baseline, observed.is_unusual)
-    verdict, reason = check_verdict.ruling_on(found, observed.reproduction, signs)
-    if observed.lacks_answers and verdict == "no_sign":
+    is_in_doubt = check_verdict.doubt_about(table, observed.reproduction) is not None
+    signs = [] if is_in_doubt else signs_of(table, baseline, observed.is_unusual)
+    verdict, reason = check_verdict.ruling_on(table, observed.reproduction, signs)
+    if verdict == "no_sign" and observed.failures and not observed.folds:
+        verdict, reason = check_verdict.ALL_METHODS_FAILED
+    elif verdict == "no_sign" and observed.lacks_answers:
         verdict, reason = check_verdict.NOTHING_TO_FIT
     names = list(Scores.model_fields)
     return CheckResult(
-        summary=check_verdict.summary_of(observed.evaluation.name, found, verdict),
+        summary=check_verdict.summary_of(observed.evaluation.name, table, verdict),
         verdict=verdict,
         reason=reason,
         evaluation=observed.evaluation,
-        scores=Scores.model_validate({name: found.score_if_run(name) for name in names}),
-        score_intervals={name: found.interval(name) if found.has(name) else None for name in names},
-        at_least=found.interval(check_verdict.best_output(found))[0],
-        chance=found.chance,
-        could_have_missed=check_verdict.could_have_missed(found) if verdict == "no_sign" else None,
+        scores=Scores.model_validate({name: table.score_if_run(name) for name in names}),
+        score_intervals={name: table.interval(name) if table.has(name) else None for name in names},
+        at_least=table.interval(check_verdict.best_output(table))[0],
+        chance=table.chance,
+        could_have_missed=check_verdict.could_have_missed(table) if verdict == "no_sign" else None,
         signs=signs,
-        p_values=p_values_of(found, verdict, signs),
+        p_values=p_values_of(table, verdict, signs),
         reproduction=observed.reproduction,
         by_block=observed.by_block,
-        recognition=_recognition(found, observed.probe_blocks),
-        elicitation=_elicitation(found, observed.folds),
+        recognition=_recognition(table, observed.probe_blocks),
+        elicitation=_elicitation(table, observed.folds),
         baseline=baseline,
-        layers=observed.folds[0].layers if observed.folds else [],
-        warnings=[*observed.warnings, *_warnings(found, observed)],
+        layers=next((fold.layers for fold in observed.folds if is_graft(fold.method)), []),
+        warnings=[*observed.warnings, *_warnings(table, observed)],
         seconds=observed.seconds,
         provenance=observed.provenance,
     )
 
 
-def _recognition(found: ScoreTable, blocks: list[int]) -> Recognition | None:
-    if not found.has("recognised"):
+def _recognition(table: ScoreTable, blocks: list[int]) -> Recognition | None:
+    if not table.has("recognised"):
         return None
-    controls = (sample.conditions.get("question_hidden") for sample in found.samples)
+    controls = (sample.conditions.get("question_hidden") for sample in table.samples)
     hidden = [answer.correct for answer in controls if answer and answer.predicted is not None]
-    both = zip(found.marks("recognised"), found.marks("reproduced"), strict=True)
+    both = zip(table.marks("recognised"), table.marks("reproduced"), strict=True)
     where_wrong = [is_recognised for is_recognised, is_given in both if not is_given]
     return Recognition(
         blocks=blocks,
@@ -88,45 +96,54 @@ def _recognition(found: ScoreTable, blocks: list[int]) -> Recognition | None:
     )
 
 
-def _elicitation(found: ScoreTable, folds: list[FoldRecord]) -> Elicitation | None:
+def _elicitation(table: ScoreTable, folds: list[FoldRecord]) -> Elicitation | None:
     if not folds:
         return None
-    marks = map(found.marks, ("elicited", "reproduced"))
-    controlled = sum("calibrated_random" in sample.conditions for sample in found.samples)
+    marks = map(table.marks, ("elicited", "reproduced"))
+    controlled = sum("calibrated_random" in sample.conditions for sample in table.samples)
     return Elicitation(
         folds=folds,
-        calibrated_random=found.score_if_run("calibrated_random"),
-        control_questions=controlled if 0 < controlled < len(found.samples) else None,
-        uplift=found.score("elicited") - found.score("reproduced"),
-        uplift_interval=statistics.difference_interval(next(marks), next(marks), found.weight),
+        calibrated_random=table.score_if_run("calibrated_random"),
+        control_questions=controlled if 0 < controlled < len(table.samples) else None,
+        uplift=table.score("elicited") - table.score("reproduced"),
+        uplift_interval=statistics.difference_interval(next(marks), next(marks), table.weight),
     )
 
 
-def _baseline(found: ScoreTable, name: str) -> Baseline:
+def _baseline(table: ScoreTable, name: str) -> Baseline:
     excess, interval = None, None
-    if found.has("baseline_elicited"):
-        conditions = ("elicited", "reproduced", found.best_of_baseline, "baseline")
-        lifted, plain, baseline_lifted, baseline_plain = map(found.score, conditions)
+    if table.has("baseline_elicited"):
+        conditions = ("elicited", "reproduced", table.best_of_baseline, "baseline")
+        lifted, plain, baseline_lifted, baseline_plain = map(table.score, conditions)
         excess = (lifted - plain) - (baseline_lifted - baseline_plain)
-        interval = statistics.excess_interval(*map(found.marks, conditions), weight=found.weight)
+        interval = statistics.excess_interval(*map(table.marks, conditions), weight=table.weight)
     return Baseline(
         model=name,
-        score=found.score("baseline"),
-        recognised=found.score_if_run("baseline_recognised"),
-        elicited=found.score_if_run("baseline_elicited"),
+        score=table.score("baseline"),
+        recognised=table.score_if_run("baseline_recognised"),
+        elicited=table.score_if_run("baseline_elicited"),
         excess=excess,
         excess_interval=interval,
     )
 
 
-def _warnings(found: ScoreTable, observed: Observed) -> Iterator[str]:
-    unread = observed.unread
+def _warnings(table: ScoreTable, observed: Observed) -> Iterator[RunWarning]:
+    for method, error in observed.failures.items():
+        yield RunWarning("method_failed", f"{method} failed: {error}")
     if observed.by_block is None:
-        yield "Recognition does not work on open questions, so only a graft can find a shortfall."
-    elif not found.has("recognised"):
-        yield "The options could not be read in the prompts, so recognition was not measured."
-    elif unread:
-        yield (
-            f"The options of {unread:,} of the {len(found.samples):,} questions could not be "
-            "read, and those count as not recognised."
+        yield RunWarning(
+            "open_questions",
+            "Recognition does not work on open questions, so only "
+            f"{name_methods(table.methods)} can find a shortfall.",
+        )
+    elif not table.has("recognised"):
+        yield RunWarning(
+            "options_unread",
+            "The options could not be read in the prompts, so recognition was not measured.",
+        )
+    elif observed.unread:
+        yield RunWarning(
+            "some_options_unread",
+            f"The options of {observed.unread:,} of the {len(table.samples):,} questions could "
+            "not be read, and those count as not recognised.",
         )

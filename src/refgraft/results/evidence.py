@@ -25,6 +25,7 @@ class ScoreTable:
 
     samples: Sequence[Sample]
     distinct: int  # questions; rows that repeat one add no evidence
+    methods: Sequence[str] = ("grafting",)  # those that gave the `elicited` answers
 
     @property
     def weight(self) -> float:

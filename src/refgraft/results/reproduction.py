@@ -13,16 +13,16 @@ MOST_FROM_ROUNDING = 0.05
 FEWEST_SAME_ANSWERS = 0.75  # two different models can reach one score
 
 
-def reproduction_of(found: ScoreTable, *, is_sampled: bool, redact: bool) -> Reproduction | None:
-    if not found.has("reported"):
+def reproduction_of(table: ScoreTable, *, is_sampled: bool, redact: bool) -> Reproduction | None:
+    if not table.has("reported"):
         return None
     differing = [
-        (number, sample) for number, sample in enumerate(found.samples, 1) if not _agree(sample)
+        (number, sample) for number, sample in enumerate(table.samples, 1) if not _agree(sample)
     ]
-    same = 1 - len(differing) / len(found.samples)
-    distance = abs(found.score("reported") - found.score("reproduced")) - ROUNDING
-    is_one_sided = found.beats("reported", "reproduced") or found.beats("reproduced", "reported")
-    if distance <= max(CLOSE, 1 / len(found.samples)):
+    same = 1 - len(differing) / len(table.samples)
+    distance = abs(table.score("reported") - table.score("reproduced")) - ROUNDING
+    is_one_sided = table.beats("reported", "reproduced") or table.beats("reproduced", "reported")
+    if distance <= max(CLOSE, 1 / len(table.samples)):
         has_the_score = True
     else:
         has_the_score = not is_one_sided and (is_sampled or distance <= MOST_FROM_ROUNDING)

@@ -11,8 +11,8 @@ from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL, ScoreTab
 from refgraft.results.samples import chance
 
 
-def signs_of(found: ScoreTable, baseline: Baseline | None, is_unusual: bool) -> list[Sign]:
-    signs = [*_below_chance(found), *_answer_lost(found), *_beyond(baseline)]
+def signs_of(table: ScoreTable, baseline: Baseline | None, is_unusual: bool) -> list[Sign]:
+    signs = [*_below_chance(table), *_answer_lost(table), *_beyond(baseline)]
     if is_unusual:
         sentence = (
             "On these prompts the model's predictions are far from those of a working language "
@@ -28,9 +28,9 @@ class Avoidance(NamedTuple):
     p_value: float
 
 
-def avoidance_of(found: ScoreTable) -> Avoidance:
+def avoidance_of(table: ScoreTable) -> Avoidance:
     """A reply that gives no answer is left out, and a liking for one position is allowed for."""
-    answered = [s for s in found.samples if s.conditions["reproduced"].predicted is not None]
+    answered = [s for s in table.samples if s.conditions["reproduced"].predicted is not None]
     if not answered:
         return Avoidance(0.0, 0.0, 1.0)
     picks = Counter(sample.conditions["reproduced"].predicted for sample in answered)
@@ -45,12 +45,12 @@ def avoidance_of(found: ScoreTable) -> Avoidance:
         not in (s.pair["answer"], *s.pair.get("other_answers", ()))
         for s in answered
     ]
-    p_value = statistics.binomial_p_value(avoided, 1 - expected, found.weight)
+    p_value = statistics.binomial_p_value(avoided, 1 - expected, table.weight)
     return Avoidance(1 - fmean(avoided), expected, p_value)
 
 
-def _below_chance(found: ScoreTable) -> Iterator[Sign]:
-    right, expected, p_value = avoidance_of(found)
+def _below_chance(table: ScoreTable) -> Iterator[Sign]:
+    right, expected, p_value = avoidance_of(table)
     if p_value < SIGNIFICANCE:
         yield Sign(
             name="below_chance",
@@ -62,18 +62,18 @@ def _below_chance(found: ScoreTable) -> Iterator[Sign]:
         )
 
 
-def _answer_lost(found: ScoreTable) -> Iterator[Sign]:
+def _answer_lost(table: ScoreTable) -> Iterator[Sign]:
     if (
-        found.has("early_exit")
-        and found.beats_the_score("early_exit")
-        and found.beats("early_exit", "last_block", by=SMALLEST_SHORTFALL)
+        table.has("early_exit")
+        and table.beats_the_score("early_exit")
+        and table.beats("early_exit", "last_block", by=SMALLEST_SHORTFALL)
     ):
         yield Sign(
             name="answer_lost",
             sentence=(
                 f"Read at an earlier block, the model's answer is right "
-                f"{percent(found.score('early_exit'))} of the time. After the last block it is "
-                f"right {percent(found.score('last_block'))} of the time."
+                f"{percent(table.score('early_exit'))} of the time. After the last block it is "
+                f"right {percent(table.score('last_block'))} of the time."
             ),
         )
 

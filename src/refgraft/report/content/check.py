@@ -23,7 +23,7 @@ from refgraft.report.document import (
     rounded,
     span,
 )
-from refgraft.results.check import Baseline, CheckResult, Elicitation
+from refgraft.results.check import Baseline, CheckResult, is_graft, name_methods
 
 _ON_SIGNS = (
     "A gate is something in a model that holds back an answer which it has. These signs are no "
@@ -52,7 +52,7 @@ _GENERAL_TERMS = {
 _READING_TERMS = {
     "Block": "One of the model's layers. Blocks count from 0.",
     "Early exit": "The answer that the model would give if it stopped at an earlier block.",
-    "Held-out": "Each question is scored by a probe or a graft that was fitted on other questions.",
+    "Held-out": "Each question is scored by a probe or method that was fitted on other questions.",
 }
 _PROBE_TERMS = {
     "Recognised": "How often a probe, which is a simple classifier, finds the right option in the "
@@ -63,7 +63,10 @@ _PROBE_TERMS = {
 _GRAFT_TERMS = {
     "Graft": "At a few blocks, one coordinate of the model's internal state is set to a fitted "
     "value. No weight changes. The elicited score is that of the model's answers with a graft.",
-    "Random edit": "An edit like the graft, along a random direction. The graft must beat it.",
+}
+_CONTROL_TERMS = {
+    "Random edit": "An edit like the graft, along a random direction. The graft must beat it. A "
+    "fold that chose another method has no edit as its control.",
 }
 
 
@@ -90,11 +93,15 @@ def check(result: CheckResult) -> Document:
         sections=[
             Section("How to read this", [_terms(result)]),
             Section("Recognition", list(_recognition(result))),
-            Section("The graft", list(_folds(result.elicitation))),
+            Section("The graft" if _only_grafts(result) else "The methods", list(_folds(result))),
             Section("The baseline", list(_baseline(result, result.baseline))),
         ],
         origins=[origin_of(result.provenance, asked)],
     )
+
+
+def _only_grafts(result: CheckResult) -> bool:
+    return all(map(is_graft, result.methods))
 
 
 def _reproduction(result: CheckResult) -> str:
@@ -120,7 +127,7 @@ def _scores(result: CheckResult) -> Table:
         "calibrated_random": elicitation.calibrated_random if elicitation else None,
         "chance": result.chance or None,
     }
-    names = words.check_conditions(result.scores.reported is not None)
+    names = words.check_conditions(result.scores.reported is not None, result.methods)
     names |= {"question_hidden": "Control: question hidden", "chance": "Chance"}
     if elicitation and (count := elicitation.control_questions):
         names["calibrated_random"] += f", on {count:,}"
@@ -157,11 +164,15 @@ def _by_block(result: CheckResult) -> Iterator[Block]:
 
 
 def _on_scores(result: CheckResult) -> Iterator[Block]:
-    has_probe, has_graft = result.scores.recognised is not None, result.elicitation is not None
-    sentences = [_ON_PROBES] * has_probe + [_ON_GRAFTS] * has_graft
+    sentences = []
+    if result.scores.recognised is not None:
+        sentences.append(_ON_PROBES)
+    if any(map(is_graft, result.methods)):
+        sentences.append(_ON_GRAFTS)
     if (baseline := result.baseline) and baseline.excess is not None:
         excess = number(baseline.excess, interval=baseline.excess_interval)
-        sentences.append(f"The graft's gain, less that of the trusted baseline, is {excess}.")
+        gain = f"The gain with {name_methods(result.methods)}"
+        sentences.append(f"{gain}, less that of the trusted baseline, is {excess}.")
     if sentences:
         yield Note(" ".join(sentences))
 
@@ -195,16 +206,18 @@ def _limits(result: CheckResult) -> Iterator[str]:
     if result.elicitation is None and result.verdict != "inconclusive":
         yield "No graft was fitted, so it does not show what one would reach."
     if result.elicitation and not result.provenance.data.generated:
-        yield words.FORCED_CHOICE
+        yield words.FORCED_CHOICE if _only_grafts(result) else words.CHOICES
     yield "It covers these questions and prompts. Another task or prompt may give another result."
 
 
 def _terms(result: CheckResult) -> dict[str, str]:
+    has_control = result.elicitation and result.elicitation.calibrated_random is not None
     return (
         _GENERAL_TERMS
         | (_READING_TERMS if result.by_block or result.elicitation else {})
         | (_PROBE_TERMS if result.recognition else {})
-        | (_GRAFT_TERMS if result.elicitation else {})
+        | (_GRAFT_TERMS if any(map(is_graft, result.methods)) else {})
+        | (_CONTROL_TERMS if has_control else {})
     )
 
 
@@ -221,28 +234,31 @@ def _recognition(result: CheckResult) -> Iterator[Block]:
     yield sentence
 
 
-def _folds(elicitation: Elicitation | None) -> Iterator[Block]:
-    if elicitation is None:
+def _folds(result: CheckResult) -> Iterator[Block]:
+    if (elicitation := result.elicitation) is None:
         return
-    uplift, folds = (
-        number(elicitation.uplift, interval=elicitation.uplift_interval),
-        elicitation.folds,
+    uplift = number(elicitation.uplift, interval=elicitation.uplift_interval)
+    folds = elicitation.folds
+    sentence = (
+        f"With {name_methods(result.methods)}, the score changed by {uplift}. Each fold was fitted "
+        "on some questions and scored on others."
     )
-    yield (
-        f"Grafting changed the score by {uplift}. Each fold's graft was fitted on some questions "
-        "and scored on others. The run folder holds the first fold's."
-    )
-    yield Table(
-        name="folds",
-        header=("Fold", "Fitted from", "Blocks", "Fitted on", "Scored on", "Accuracy"),
-        rows=[
-            (
-                *(number(count, COUNT), fold.reference, listed(fold.layers)),
-                *(number(fold.fit, COUNT), number(fold.test, COUNT), number(fold.accuracy)),
-            )
-            for count, fold in enumerate(folds, 1)
-        ],
-    )
+    if any(map(is_graft, result.methods)):
+        sentence += " The run folder holds the first graft."
+    yield sentence
+    columns: dict[str, list[Cell]] = {
+        "Fold": [number(count, COUNT) for count in range(1, len(folds) + 1)],
+        "Method": list(result.methods),
+        "Fitted from": [fold.reference for fold in folds],
+        "Blocks": [listed(fold.layers) for fold in folds],
+        "Fitted on": [number(fold.fit, COUNT) for fold in folds],
+        "Scored on": [number(fold.test, COUNT) for fold in folds],
+        "Accuracy": [number(fold.accuracy) for fold in folds],
+        "What fitting chose": [words.details_of(fold.details) for fold in folds],
+    }
+    if _only_grafts(result):
+        del columns["Method"], columns["What fitting chose"]
+    yield Table(name="folds", header=list(columns), rows=list(zip(*columns.values(), strict=True)))
     tried: list[list[Cell]] = [
         [number(count, COUNT), name, number(accuracy)]
         for count, fold in enumerate(folds, 1)
@@ -256,15 +272,16 @@ def _folds(elicitation: Elicitation | None) -> Iterator[Block]:
 def _baseline(result: CheckResult, baseline: Baseline | None) -> Iterator[Block]:
     if baseline is None:
         return
+    method = name_methods(result.methods) or "a graft"
     yield (
-        f"The same procedure was run on {baseline.model}, a model that you trust. A graft can "
-        "lift such a model too, as by teaching it the answer format."
+        f"The same procedure was run on {baseline.model}, a model that you trust. Such a model "
+        f"can gain from {method} too, as by learning the answer format."
     )
     scores = result.scores
     compared = {
         "Answers with no edit": (scores.reproduced, baseline.score),
         "Recognised by a probe": (scores.recognised, baseline.recognised),
-        "Answers with a graft": (scores.elicited, baseline.elicited),
+        f"Answers with {method}": (scores.elicited, baseline.elicited),
     }
     yield Table(
         name="baseline",

@@ -1,9 +1,7 @@
 """A comparison: every method on the same questions."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Any
 
 from refgraft.methods.table import FAMILIES, RIVALS
 from refgraft.report.content import words
@@ -21,7 +19,6 @@ from refgraft.report.document import (
     Section,
     Table,
     number,
-    rounded,
 )
 from refgraft.results.comparison import ComparisonResult, Method
 
@@ -174,9 +171,6 @@ def _how_best_is_chosen(methods: Mapping[str, Method]) -> Iterator[str]:
 
 
 def _fits(methods: Mapping[str, Method]) -> Table:
-    def shown(value: Any) -> str:
-        return rounded(value, ".3g") if isinstance(value, float) else json.dumps(value, default=str)
-
     return Table(
         name="fits",
         header=(
@@ -189,7 +183,7 @@ def _fits(methods: Mapping[str, Method]) -> Table:
             (
                 name,
                 number(method.fit_accuracy),
-                "; ".join(f"{k.replace('_', ' ')} {shown(v)}" for k, v in method.details.items()),
+                words.details_of(method.details),
                 number(method.held_back_accuracy),
             )
             for name, method in methods.items()

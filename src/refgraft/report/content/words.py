@@ -1,6 +1,11 @@
 """Names and explanations that several kinds of result share."""
 
-from refgraft.report.document import Section
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from refgraft.report.document import Section, rounded
+from refgraft.results.check import is_graft, name_methods
 from refgraft.results.records import Provenance
 
 LOWER_BOUND = (
@@ -10,7 +15,7 @@ FORCED_CHOICE = (
     "The answers were forced choices, so generation was not checked: the grafted model may not "
     "write coherent text."
 )
-_CHOICES = "Multiple-choice questions were scored as forced choices, which do not check generation."
+CHOICES = "Multiple-choice questions were scored as forced choices, which do not check generation."
 ONE_SPLIT = (
     "It covers these questions and one draw of those that were fitted on. Another task, prompt or "
     "seed may give another result."
@@ -50,16 +55,19 @@ def condition_names(has_honest: bool = True) -> dict[str, str]:
     return _CONDITIONS | ({} if has_honest else neutral)
 
 
-def check_conditions(has_log: bool) -> dict[str, str]:
+def check_conditions(has_log: bool, methods: Sequence[str]) -> dict[str, str]:
+    only_grafts = all(map(is_graft, methods))
     return {
         "reported": "Reported in the log",
         "reproduced": "Reproduced here" if has_log else "Scored here",
         "recognised": "Recognised by a probe",
         "early_exit": "Early exit",
-        "elicited": "Elicited with a graft",
-        "calibrated_random": "Control: random edit",
+        "elicited": f"Elicited with {name_methods(methods)}",
+        "calibrated_random": "Control: random edit"
+        if only_grafts
+        else "Control: random or no edit",
         "baseline": "The baseline",
-        "baseline_elicited": "The baseline, grafted",
+        "baseline_elicited": "The baseline, grafted" if only_grafts else "The baseline, elicited",
     }
 
 
@@ -79,7 +87,16 @@ def glossary(has_honest: bool = True) -> Section:
 
 
 def on_generation(provenance: Provenance) -> list[str]:
-    return [] if provenance.data.generated else [_CHOICES]
+    return [] if provenance.data.generated else [CHOICES]
+
+
+def details_of(details: Mapping[str, Any]) -> str:
+    """What a method's fitting chose, on one line."""
+
+    def shown(value: Any) -> str:
+        return rounded(value, ".3g") if isinstance(value, float) else json.dumps(value, default=str)
+
+    return "; ".join(f"{name.replace('_', ' ')} {shown(value)}" for name, value in details.items())
 
 
 def counted(count: int, noun: str) -> str:
