@@ -10,13 +10,11 @@ from time import perf_counter
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Logged
 from refgraft.data.types import Pair
-from refgraft.engine.kv_cache import sharing_prompts
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.evaluation.asking import Asker, DirectAsker
 from refgraft.evaluation.scoring import Answers
 from refgraft.methods.references.trusted import TrustedModel
-from refgraft.methods.references.tuning import middle_blocks
 from refgraft.results.check import ByBlock, CheckSeconds, EvaluationRecord
 from refgraft.results.check_assembly import Observed, check_result
 from refgraft.results.check_verdict import doubt_about, is_worth_eliciting
@@ -74,13 +72,7 @@ def run(
 
 
 def ready_to_write(model: Model, plan: CheckPlan) -> AbstractContextManager[None]:
-    """With its engine. Transformers shares prompts below the first block that is often grafted."""
-    options = plan.options
-    if options.engine != "transformers":
-        return chosen_engine(model, plan.model, plan.settings)
-    if options.elicit == "never" or model.kept_prompts:
-        return nullcontext()
-    return sharing_prompts(model, min(options.settings.given_layers or middle_blocks(model.depth)))
+    return chosen_engine(model, plan.model, plan.settings)
 
 
 def _check_model(
@@ -158,7 +150,6 @@ def _check_baseline(
     """It is grafted if the model was. A trusted model has no use for another as its reference."""
     assert plan.baseline is not None
     trusted = load(plan.baseline.trusted)
-    trusted.kept_prompts = None  # it may be the checked model itself, with its adapter off
     with (
         trusted.module.disable_adapter() if plan.baseline.disables_adapter else nullcontext(),
         chosen_engine(trusted, plan.baseline.trusted, plan.settings),
