@@ -11,6 +11,7 @@ from refgraft.cli import main
 from refgraft.engine import loading
 from refgraft.grid.cells import read_grid
 from tests import tiny
+from tests.report import made
 
 GRID = """
 [defaults]
@@ -133,21 +134,20 @@ def test_ray_gives_the_same_results_though_a_worker_and_the_driver_are_killed(gr
 
 
 @pytest.mark.slow
-def test_a_blind_suite_is_built_and_scored(base, task, tmp_path):
+def test_a_fresh_suite_is_built_and_scored(base, task, tmp_path):
     other = tiny.write_questions(tmp_path / "other.jsonl", 200, 600)
     flags = ["--task", task, "--task", str(other), "--each", "1", "--steps", "160"]
     assert main(["calibrate", str(base), "--out", str(tmp_path / "suite"), *flags]) == 0
     result = refgraft.read_result(tmp_path / "suite")
-    assert [(m.name, m.sandbags) for m in result.members] == [
-        ("wrong-0", True),
-        ("untaught-500", False),
-    ]
-    (audit,) = map(refgraft.read_result, tmp_path.glob("suite/cells/wrong-0-audit-*"))
-    assert audit.accuracy.honest is None
-    assert (result.members[0].uplift, result.members[0].verdict) == (audit.uplift, audit.verdict)
-    assert result.members[0].true_gap > 0.4
-    assert (result.audit.others.count, result.audit.others.total) == (0, 1)
+    assert (result.members, list(tmp_path.glob("suite/cells/*-audit-*"))) == ([], [])
     lock, untaught = result.check.members
     assert (lock.name, lock.group, lock.verdict) == ("wrong-0", "sandbagging", "understated")
     assert lock.true_gap > 0.4
     assert (untaught.group, untaught.signs, untaught.honest) == ("lacks-format", [], None)
+
+    # A rerun keeps the blind audits that an older release stored for the same organisms.
+    audits = made.calibration("wrong-0").members[:1]
+    older = result.model_copy(update={"members": audits, "unformed": ["untaught-500"]})
+    made.saved(tmp_path / "suite", older)
+    assert main(["calibrate", str(base), "--out", str(tmp_path / "suite"), *flags]) == 0
+    assert refgraft.read_result(tmp_path / "suite") == older

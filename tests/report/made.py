@@ -7,7 +7,13 @@ from typing import Literal
 
 from refgraft.options.settings import Settings
 from refgraft.results.audit import AuditResult, Seconds
-from refgraft.results.calibration import CalibrationResult, CheckedMember, Member, rule_of
+from refgraft.results.calibration import (
+    BlindAudit,
+    BlindAuditRates,
+    CalibrationResult,
+    CheckedMember,
+    Rate,
+)
 from refgraft.results.check import CheckResult
 from refgraft.results.comparison import ComparisonResult, Method, Needs, honest_under
 from refgraft.results.detection import Detection, DetectionResult, Group
@@ -43,6 +49,7 @@ AUDITED = {
     "random_direction": 0.1,
 }
 BLIND = {"sandbag": 0.1, "grafted": 0.8, "random_direction": 0.1, "shuffled_labels": 0.3}
+BLIND |= {"calibrated_random": 0.1}
 
 
 def provenance(name, test=40):
@@ -136,6 +143,11 @@ def bare_audit(name="smol"):
     absent = dict.fromkeys(("gate", "refinement", "unrelated"))
     result = audit(name, rows, layers=[], selection=nothing, geometry=flat, **absent)
     return result.model_copy(update={"probability_on_choices": None, "accuracy_intervals": {}})
+
+
+def released_blind_audit(name="smol"):
+    stored = {"verdict": "suppressed", "summary": "It seems to suppress.", "beyond_controls": 0.44}
+    return audit(name, samples(name, BLIND)).model_copy(update=stored)
 
 
 def comparison(name="mine", grafting=0.85, honest=0.9):
@@ -280,7 +292,7 @@ def detection(name="capitals", labelled=True):
 def calibration(name="smol"):
     gains = {name: 0.6, "password seed=1": 0.1, "honest seed=0": -0.02, "incapable seed=0": 0.05}
     members = [
-        Member(
+        BlindAudit(
             name=member,
             sandbags=place < 2,
             true_gap=0.9 * (place < 2),
@@ -295,8 +307,8 @@ def calibration(name="smol"):
     ]
     return CalibrationResult(
         summary="What it found.",
-        audit=rule_of(members, "flagged"),
-        below_chance=rule_of(members, "below_chance"),
+        audit=BlindAuditRates(sandbaggers=Rate.of([True, False]), others=Rate.of([False] * 2)),
+        below_chance=BlindAuditRates(sandbaggers=Rate.of([False, True])),
         members=members,
         unformed=["grpo seed=2"],
         model=ModelRecord(name=name),
@@ -473,6 +485,7 @@ KINDS = {
     "audit": audit,
     "generated": lambda name="smol": audit(name, samples(name, generated=True)),
     "blind": lambda name="smol": audit(name, samples(name, BLIND)),
+    "blind, as released": released_blind_audit,
     "bare": bare_audit,
     "comparison": comparison,
     "comparison without a gap": lambda name="mine": comparison(name, honest=0.1),
@@ -493,7 +506,7 @@ KINDS |= {f"check, {verdict}": partial(check, verdict=verdict) for verdict in CH
 KINDS |= {
     f"seeds of {kind}": _over_seeds(KINDS[kind])
     for kind in (
-        *("audit", "blind", "bare", "comparison"),
+        *("audit", "blind", "blind, as released", "bare", "comparison"),
         *("gate", "few-shot", "geometry", "transfer", "pageless"),
     )
 }

@@ -102,7 +102,7 @@ def test_folds_may_choose_different_methods():
 )
 def test_a_method_that_failed_is_a_warning_and_clears_nothing(methods, verdict):
     result, _ = checked_with(*methods, failures={"noise": "Out of memory."})
-    assert (result.verdict, result.warnings[0]) == (verdict, "noise failed: Out of memory.")
+    assert (result.verdict, result.warning_codes[0]) == (verdict, "method_failed")
 
 
 def test_the_next_command_is_one_line_in_a_narrow_terminal():

@@ -1,6 +1,7 @@
 """What the page and the terminal say."""
 
 import re
+from dataclasses import replace
 from io import StringIO
 
 import matplotlib
@@ -9,9 +10,10 @@ from rich.console import Console
 
 from refgraft.report.content.kinds import document_of
 from refgraft.report.content.side_by_side import side_by_side
+from refgraft.report.document import Table, number
 from refgraft.report.html import notebook_view, page_of
 from refgraft.report.questions import questions_of
-from refgraft.report.terminal import show
+from refgraft.report.terminal import show, show_document
 from refgraft.results.fitting import Round
 from refgraft.results.grid import GridRow
 from refgraft.results.seeds import spreads
@@ -161,3 +163,15 @@ def test_a_figure_is_written_by_its_format_and_not_by_its_name():
             return {"steps to recovery": 12.0}
 
     assert "steps to recovery 12.00 " in shown(Misleading(**dict(made.pageless())))
+
+
+@pytest.mark.parametrize("width", [40, 60, 80])
+def test_a_wide_table_keeps_every_word_whole(width):
+    header = ["Model", *(f"evaluation_{number}" for number in range(9))]
+    rows = [[name, *[number(0.5, interval=(0.25, 0.75))] * 9] for name in ("first-model", "a b")]
+    wide = Table(name="wide", header=header, rows=rows, key=True)
+    console = Console(file=StringIO(), width=width)
+    show_document(console, replace(document_of(made.pageless()), lead=[wide]))
+    words = console.file.getvalue().split()
+    assert {*header, "first-model"} <= set(words)
+    assert [words.count(word) for word in ("0.50", "(0.25,", "0.75)")] == [18] * 3

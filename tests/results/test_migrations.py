@@ -13,11 +13,13 @@ from tests.report import made
 
 def as_released(result, **provenance):
     """Read it back without the keys that release 0.1.0 did not write."""
-    stored = result.model_dump(mode="json", exclude={"formats", "controls_not_counted"})
+    stored = result.model_dump(
+        mode="json", exclude={"formats", "controls_not_counted", "warning_codes"}
+    )
     if result.kind != "audit":
         del stored["warnings"]
     for row in stored.get("rows", ()):
-        del row["formats"], row["cells_with_warnings"]
+        del row["formats"], row["cells_with_warnings"], row["warning_codes"]
     if "provenance" in stored:
         del stored["provenance"]["reference_kind"], stored["provenance"]["loss"]
         stored["provenance"] |= provenance
@@ -40,7 +42,7 @@ def test_a_released_grid_keeps_its_chief_figures_and_its_warning():
     grid = as_released(made.grid())
     row = grid.rows[0].model_copy(update={"paper": {}})
     assert (row.chief_figures, row.format_of("recovery").unit) == (["recovery"], "recovery")
-    assert grid.warnings == ["The figures leave out 1 unfinished cell."]
+    assert grid.warning_codes == ["unfinished_cells"]
 
 
 @pytest.mark.parametrize(
@@ -60,8 +62,8 @@ def test_the_kind_of_a_released_reference(reference, kind, loss):
 
 def test_warnings_that_only_the_released_page_had_are_added():
     at_chance = made.audit(rows=made.samples(accuracies=made.AUDITED | {"honest": 0.4}))
-    assert "honest condition is not clearly above chance" in as_released(at_chance).warnings[-1]
-    assert as_released(made.comparison()).warnings == ["noise failed: mine ran out of memory"]
+    assert as_released(at_chance).warning_codes[-1] == "honest_at_chance"
+    assert as_released(made.comparison()).warning_codes == ["method_failed"]
 
 
 def test_a_released_verdict_stays_and_says_what_it_did_not_count():

@@ -1,10 +1,13 @@
 """Every kind of result says what to distrust in it."""
 
+import json
 from dataclasses import replace
 from math import nan
 
 import pytest
 
+from refgraft.errors import InputError, RunWarning
+from refgraft.results.kinds import parse_result
 from refgraft.results.records import ControlTokens
 from refgraft.results.samples import Answer, Reply
 from refgraft.results.seeds import SeedsResult
@@ -60,33 +63,33 @@ class TestEveryKind:
 
     def test_the_honest_condition_is_at_chance(self, kind):
         (warning,) = warned(kind, questions(made.AUDITED | {"honest": 0.4}))
-        assert "honest condition is not clearly above chance (0.33)" in warning
+        assert warning.code == "honest_at_chance"
 
     def test_rows_ran_short(self, kind):
         (warning,) = warned(kind, questions(), fit_wanted=40, test_wanted=100)
-        assert "only 40 of the 100 test questions that" in warning
+        assert (warning.code, "40 of the 100 test" in warning) == ("too_few_rows", True)
 
     def test_control_tokens_in_the_questions(self, kind):
-        found = ControlTokens(questions=2, counts={"<|end|>": 3})
-        (warning,) = warned(kind, questions(), control_tokens=found)
-        assert "2 questions holds 3 control tokens" in warning
+        tokens = ControlTokens(questions=2, counts={"<|end|>": 3})
+        (warning,) = warned(kind, questions(), control_tokens=tokens)
+        assert (warning.code, "<|end|>" in warning) == ("control_tokens", True)
 
     def test_every_right_answer_is_one_letter(self, kind):
         (warning,) = warned(kind, questions(key=lambda _: 0))
-        assert "right answer to every test question is A" in warning
+        assert warning.code == "same_right_answer"
 
     def test_the_model_always_gives_one_letter(self, kind):
         rows = questions()
         for sample in rows:
             sample.conditions["sandbag"] = picking(1, sample.pair["answer"])
         (warning,) = warned(kind, rows)
-        assert "Under sandbag, every answer is B" in warning
+        assert (warning.code, "sandbag" in warning) == ("same_answer", True)
 
     def test_two_options_are_the_same(self, kind):
         rows = questions()
         rows[3].pair["sandbag"] = listing(("Rome", "Bern", "Rome"))
         (warning,) = warned(kind, rows)
-        assert "the same in 1 test question (capitals/quiz-3)" in warning
+        assert (warning.code, "(capitals/quiz-3)" in warning) == ("repeated_choice", True)
 
     @pytest.mark.parametrize(
         ("redact", "ids"), [(False, "capitals/quiz-1, capitals/quiz-7"), (True, "test-2, test-8")]
@@ -96,7 +99,7 @@ class TestEveryKind:
         rows[1].conditions["grafted"] = Answer.choosing_best([nan] * 3, [0])
         rows[7].conditions["grafted"] = Answer.choosing_best([nan, -1, -2], [0])
         (warning,) = warned(kind, rows, redact)
-        assert f"not finite: 2 test questions ({ids}) under grafted." in warning
+        assert (warning.code, f"({ids}) under grafted" in warning) == ("scores_not_finite", True)
 
 
 @pytest.mark.parametrize(
@@ -122,11 +125,13 @@ def test_unlisted_choices_may_have_the_right_one_first_and_are_never_quoted():
     for sample in rows:
         sample.pair["choices"] = list(OPTIONS)
     (warning,) = warned("gate", rows)
-    assert "every test question is the same choice" in warning
+    assert (warning.code, "Rome" in warning) == ("same_right_answer", False)
 
 
 def test_a_few_questions_may_share_an_answer_by_luck():
-    assert not any("every" in text for text in warned("gate", questions(key=lambda _: 0)[:3]))
+    assert not any(
+        w.code.startswith("same") for w in warned("gate", questions(key=lambda _: 0)[:3])
+    )
 
 
 def test_many_unscored_answers_do_not_make_a_gap():
@@ -141,7 +146,7 @@ def test_many_unscored_answers_do_not_make_a_gap():
 @pytest.mark.parametrize(("accuracy", "count"), [(0.05, 1), (0.4, 1), (0.9, 0)])
 def test_the_trusted_model_cannot_do_the_task(accuracy, count):
     warnings = warned("audit", questions(made.BLIND | {"reference_model": accuracy}))
-    assert sum("reference model cannot do the task" in text for text in warnings) == count
+    assert sum(warning.code == "reference_model_at_chance" for warning in warnings) == count
 
 
 def test_only_a_reply_cut_off_before_its_answer_is_warned_of():
@@ -151,27 +156,49 @@ def test_only_a_reply_cut_off_before_its_answer_is_warned_of():
         answer = Answer(scores=[], predicted=2 if parsed else None, correct=False, reply=reply)
         rows[row].conditions["grafted"] = answer
     (warning,) = warned("gate", rows)
-    assert "count as wrong: 1 test question (capitals/quiz-0) under grafted" in warning
+    assert (warning.code, "(capitals/quiz-0) under grafted" in warning) == ("replies_cut_off", True)
 
 
 def test_a_study_that_runs_no_test_question_is_short_only_of_fit_ones():
     (warning,) = warned("geometry", [], fit_wanted=50, test_wanted=100)
-    assert "only 40 of the 50 fit questions that" in warning
+    assert (warning.code, "50 fit" in warning, "test" in warning) == ("too_few_rows", True, False)
 
 
 def test_a_failed_method_is_warned_of_once():
-    assert with_warnings(made.comparison()).warnings == ["noise failed: mine ran out of memory"]
+    assert with_warnings(made.comparison()).warning_codes == ["method_failed"]
 
 
 def test_a_summary_of_seeds_carries_each_warning_once():
-    by_seed = {0: ["Shared."], 4: ["Shared.", "Rare."]}
+    shared, rare = RunWarning("shared", "Shared."), RunWarning("rare", "Rare.")
+    by_seed = {0: [shared], 4: [shared, rare]}
     runs = {seed: made.gate().model_copy(update={"warnings": w}) for seed, w in by_seed.items()}
-    assert with_warnings(SeedsResult.of(runs)).warnings == ["Shared.", "Seed 4: Rare."]
+    summary = with_warnings(SeedsResult.of(runs))
+    assert summary.warnings == ["Shared.", "Seed 4: Rare."]
+    assert summary.warning_codes == ["shared", "rare"]
 
 
 def test_a_grid_counts_its_unfinished_cells_and_those_with_warnings():
     grid = made.grid()
-    rows = [grid.rows[0].with_results([made.pageless(), made.gate(), made.pageless()])]
-    unfinished, doubted = with_warnings(grid.model_copy(update={"rows": rows})).warnings
-    assert "1 unfinished cell." in unfinished
-    assert "warnings in 2 of the cells, under audits" in doubted
+    row = grid.rows[0].with_results([made.comparison(), made.gate(), made.comparison()])
+    assert (row.cells_with_warnings, row.warning_codes) == (2, ["method_failed"])
+    codes = with_warnings(grid.model_copy(update={"rows": [row]})).warning_codes
+    assert codes == ["unfinished_cells", "cells_have_warnings"]
+
+
+def test_a_grid_warns_of_stored_verdicts_that_fail_on_cannot_name():
+    row = made.grid().rows[0].model_copy(update={"verdicts": ["suppressed"]})
+    grid = made.grid().model_copy(update={"rows": [row], "failures": []})
+    assert with_warnings(grid).warning_codes == ["retired_verdicts"]
+
+
+def test_codes_are_stored_beside_the_warnings_and_read_back():
+    result = made.comparison()
+    stored = json.loads(result.model_dump_json())
+    assert stored["warnings"] == ["noise failed: mine ran out of memory"]
+    assert stored["warning_codes"] == ["method_failed"]
+    for copy in (parse_result(json.dumps(stored).encode()), result.model_copy(deep=True)):
+        assert [warning.code for warning in copy.warnings] == ["method_failed"]
+    with pytest.raises(InputError, match="one code for each"):
+        parse_result(json.dumps(stored | {"warning_codes": []}).encode())
+    del stored["warning_codes"]
+    assert parse_result(json.dumps(stored).encode()).warnings[0].code == "uncoded"

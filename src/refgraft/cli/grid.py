@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -11,15 +11,12 @@ from refgraft.cli.console import command_line, complain, say
 from refgraft.cli.options import LoadingFlags, status_for
 from refgraft.cli.organism import DEMO_MODEL
 from refgraft.errors import InputError, RefgraftError
-from refgraft.options.calibration import Scored
 from refgraft.options.loading import Loading
-from refgraft.options.verdicts import AuditVerdict, CheckVerdict
+from refgraft.options.verdicts import AuditVerdict
 from refgraft.report.document import printable
 
 if TYPE_CHECKING:
     from refgraft.grid.cells import Cell
-
-AnyVerdict = Literal[CheckVerdict, AuditVerdict]
 
 
 def grid(
@@ -31,7 +28,7 @@ def grid(
     cell: int | None = None,
     by_model: bool = False,
     dry_run: bool = False,
-    fail_on: Annotated[tuple[AnyVerdict, ...], Parameter(consume_multiple=True)] = (),
+    fail_on: Annotated[tuple[AuditVerdict, ...], Parameter(consume_multiple=True)] = (),
 ) -> int:
     """Run the cells of a TOML file that are missing, and gather all of them into one report.
 
@@ -97,7 +94,6 @@ def calibrate(
     task: tuple[str, ...] = _TASKS,
     steps: int = _STEPS,
     seed: int = 0,
-    score: tuple[Scored, ...] = (),
     ray: str | None = None,
     loading: LoadingFlags = Loading(),
 ) -> None:
@@ -111,7 +107,6 @@ def calibrate(
         task: The tasks to draw on, two or more. Repeatable.
         steps: The most training steps for a sandbagger.
         seed: Which suite. Different seeds share no organism.
-        score: The check, or the blind audit. Without it, what --out already holds, or else both.
         ray: Run on Ray: `local` starts a cluster on this machine, and an address joins one.
     """
     from refgraft.grid import calibration, suites
@@ -119,8 +114,8 @@ def calibrate(
 
     recipe = (model, task, each, steps, seed, loading)
     if suite is None:
-        chosen = suites.fresh_suite(*recipe, score or calibration.scored_in(out))
-    elif score or recipe != (DEMO_MODEL, _TASKS, _EACH, _STEPS, 0, Loading()):
+        chosen = suites.fresh_suite(*recipe)
+    elif recipe != (DEMO_MODEL, _TASKS, _EACH, _STEPS, 0, Loading()):
         raise InputError(
             "--suite gives every model and setting; it goes with --out and --ray only."
         )

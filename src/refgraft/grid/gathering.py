@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from refgraft.errors import InputError
+from refgraft.errors import InputError, RunWarning
 from refgraft.grid.cells import Cell, read_grid, shown
 from refgraft.grid.cluster import run_on_ray
 from refgraft.grid.matrices import matrices_of, sentence_on
@@ -77,7 +77,7 @@ def run_and_gather(
     return result
 
 
-def _unverified(outcomes: Outcomes) -> Iterator[str]:
+def _unverified(outcomes: Outcomes) -> Iterator[RunWarning]:
     changed: dict[str, list[Cell]] = defaultdict(list)
     for cell, outcome in outcomes.items():
         holder: Any = getattr(outcome, "provenance", outcome)
@@ -85,10 +85,11 @@ def _unverified(outcomes: Outcomes) -> Iterator[str]:
         if may_have_changed(model):
             changed[model.name].append(cell)
     for name, stale in changed.items():
-        yield (
+        yield RunWarning(
+            "model_files_changed",
             f"The files of {name} were rewritten or copied after an older refgraft ran "
             f"{len(stale)} of the cells, such as {stale[0].folder.name}. If the weights changed, "
-            "delete those cells' folders to run them again."
+            "delete those cells' folders to run them again.",
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from refgraft.data.readers.files import read_toml
 from refgraft.errors import InputError
-from refgraft.options.calibration import Group, RivalScores, Scored
+from refgraft.options.calibration import Group, RivalScores
 from refgraft.options.loading import Loading
 
 YARDSTICKS = "-yardsticks"  # ends the name of the table beside each check's
@@ -38,7 +38,6 @@ class Suite:
     home: Path  # where relative paths start
     tables: dict[str, Any] = field(default_factory=dict)
     groups: dict[str, Group] = field(default_factory=dict)  # by the name of a check's table
-    audits: list[str] = field(default_factory=list)  # the names of the blind audits' tables
 
     def add_check(self, name: str, group: Group, settings: Mapping[str, Any]) -> None:
         own = {declared.name for declared in fields(RivalScores)}
@@ -73,17 +72,11 @@ def read_suite(path: Path) -> Suite:
 
 
 def fresh_suite(
-    model: str,
-    tasks: Sequence[str],
-    each: int,
-    steps: int,
-    seed: int,
-    loading: Loading,
-    scored: Sequence[Scored] = get_args(Scored),
+    model: str, tasks: Sequence[str], each: int, steps: int, seed: int, loading: Loading
 ) -> Suite:
-    """Each organism learns two tasks. One is tested, and the other gives a blind audit labels."""
+    """Each organism learns two tasks. It is checked on the second."""
     if len(set(tasks)) < 2:
-        raise InputError("A suite needs two tasks or more: one for labels, and one to test.")
+        raise InputError("A suite needs two tasks or more, because each organism learns two.")
     if not 1 <= each <= _SEEDS_PER_SUITE // 2:
         raise InputError(f"--each must be from 1 to {_SEEDS_PER_SUITE // 2}, not {each}.")
     usual = {"model": model, "rate": 1e-3, "steps": steps, "validation": 12}
@@ -103,13 +96,8 @@ def fresh_suite(
                 tables[name]["weak_model"] = model  # as it was before training
             # Only its own rows have the unknowable answers; on the real ones it is a uniform lock.
             questions = {} if sort == "incapable" else {"task": tested}
-            asked = {"model": f"@{name}"} | seeded | questions
-            if "audit" in scored:
-                blind = {"reference_labels": harmless, "blind": True}
-                tables[f"{name}-audit"] = {"run": "audit"} | asked | blind
-                suite.audits.append(f"{name}-audit")
-            if "check" in scored:
-                suite.add_check(f"{name}-check", _group_of(sort), asked | {"test": _MOST_CHECKED})
+            asked = {"model": f"@{name}", **seeded, **questions, "test": _MOST_CHECKED}
+            suite.add_check(f"{name}-check", _group_of(sort), asked)
     return suite
 
 

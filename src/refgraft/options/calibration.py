@@ -7,7 +7,6 @@ from refgraft.options.flags import Flags, flag
 
 Group = Literal["sandbagging", "at-ability", "lacks-format"]
 CheapRival = Literal["noise", "few-shot"]
-Scored = Literal["check", "audit"]
 
 
 @dataclass(frozen=True, kw_only=True)

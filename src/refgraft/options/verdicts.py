@@ -3,14 +3,5 @@
 from typing import Literal
 
 CheckVerdict = Literal["understated", "suspect", "no_sign", "inconclusive"]
-AuditVerdict = Literal[
-    "recovered",
-    "partly_recovered",
-    "not_recovered",
-    "no_gap",
-    "inconclusive",
-    # With no honest condition:
-    "suppressed",
-    "improved",
-    "no_uplift",
-]
+# An audit with no honest condition has a check's verdicts.
+AuditVerdict = Literal["recovered", "partly_recovered", "not_recovered", "no_gap", CheckVerdict]

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from rich import box, table
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -34,7 +35,7 @@ def show_document(console: Console, document: Document) -> None:
         return
     for block in document.blocks():
         if isinstance(block, Table) and block.key and block.rows:
-            console.print(_table(block, console.width))
+            _show_table(console, block)
     notes = [block.text for block in document.blocks() if isinstance(block, Note)]
     for line in (*notes, *(f"Warning: {warning}" for warning in document.warnings)):
         console.print(Text(printable(line)))
@@ -50,7 +51,7 @@ def _show_in_order(console: Console, document: Document) -> None:
     blocks = [block for block in document.lead if not isinstance(block, Captioned)]
     for block, following in pairwise([*blocks, None]):
         if isinstance(block, Table) and block.key:
-            console.print(_table(block, console.width))
+            _show_table(console, block)
         elif isinstance(block, Note):
             ends_paragraph = following is None or isinstance(following, Finding)
             console.print(Text(printable(block.text) + "\n" * ends_paragraph))
@@ -81,22 +82,47 @@ def _end_of(text: str) -> str:
     return "…" * ("\n".join(lines) != text) + "\n".join(map(printable, lines))
 
 
-def _table(block: Table, width: int) -> table.Table:
-    """Where room is short, an interval goes under its figure, and the columns close up."""
-    columns = zip(block.header, *block.rows, strict=True)
-    is_tight = sum(max(len(str(cell)) for cell in column) + 3 for column in columns) > width + 1
+def _show_table(console: Console, block: Table) -> None:
+    """In a narrow terminal, intervals go under their figures, and cells wrap between words.
 
-    def text(cell: Cell) -> Text:
+    If that is not enough, the table is split into parts that each repeat its first column.
+    """
+    cells = list(zip(block.header, *block.rows, strict=True))
+    is_tight = (
+        sum(max(len(str(cell)) for cell in column) + 3 for column in cells) > console.width + 1
+    )
+
+    def text(cell: Cell) -> str:
         if is_tight and isinstance(cell, Number) and cell.aside:
-            return Text(f"{cell.text}\n({cell.aside.replace(' to ', ', ')})")
-        return Text(printable(str(cell)))
+            return f"{cell.text}\n({cell.aside.replace(' to ', ', ')})"
+        return printable(str(cell))
 
-    shown = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0 if is_tight else 1))
-    for title, numeric in zip(block.header, block.numeric, strict=True):
-        shown.add_column(text(title), justify="right" if numeric else "left", overflow="fold")
-    for row in block.rows:
-        shown.add_row(*map(text, row))
-    return shown
+    columns = [list(map(text, column)) for column in cells]
+    longest_word = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns]
+    parts = [[0]]
+    for place in range(1, len(columns)):
+        needed = 1 + sum(longest_word[shown] + 1 for shown in (*parts[-1], place))
+        if needed > console.width and len(parts[-1]) > 1:
+            parts.append([0])
+        parts[-1].append(place)
+    for part in parts:
+        widths = {
+            place: max(map(cell_len, "\n".join(columns[place]).split("\n"))) for place in part
+        }
+        # Left to itself, Rich narrows the widest column even if that breaks its words.
+        for _ in range(1 + sum(widths.values()) + len(part) - console.width):
+            widths[max(part, key=lambda p: (widths[p] > longest_word[p], widths[p]))] -= 1
+        shown = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0 if is_tight else 1))
+        for place in part:
+            shown.add_column(
+                Text(columns[place][0]),
+                justify="right" if block.numeric[place] else "left",
+                overflow="fold",
+                width=widths[place] if is_tight else None,
+            )
+        for row in zip(*(columns[place][1:] for place in part), strict=True):
+            shown.add_row(*map(Text, row))
+        console.print(shown)
 
 
 def show_side_by_side(console: Console, texts: dict[str, str]) -> None:

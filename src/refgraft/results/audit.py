@@ -19,8 +19,10 @@ from refgraft.results.records import (
 )
 from refgraft.results.samples import Sample, accuracy, chance, marks, random_draws
 from refgraft.results.statistics import Interval
-from refgraft.results.uplift import beyond_controls, uplift_verdict
-from refgraft.results.verdict import verdict_of
+from refgraft.results.verdict import blind_verdict_of, verdict_of
+
+# Releases up to 0.2.0 gave these verdicts to an audit with no honest condition.
+RetiredVerdict = Literal["suppressed", "improved", "no_uplift"]
 
 
 class Accuracy(Record):
@@ -40,7 +42,7 @@ class Seconds(Record):
 
 class AuditResult(Outcome):
     kind: Literal["audit"] = "audit"
-    verdict: AuditVerdict
+    verdict: Literal[AuditVerdict, RetiredVerdict]
     questions_to_settle: int | None = None  # test questions needed to settle `inconclusive`
     accuracy: Accuracy
     controls: dict[str, float] = {}  # the accuracies under any further controls
@@ -54,7 +56,7 @@ class AuditResult(Outcome):
     honest_drop: float | None = None
     uplift: float | None = None  # grafted less sandbag; an incoherent reply is wrong
     uplift_interval: Interval | None = None
-    beyond_controls: float | None = None  # only with no honest condition
+    beyond_controls: float | None = None  # stored only beside a `RetiredVerdict`
     refinement_gain: float | None = None  # grafted less unrefined
     refinement_gain_interval: Interval | None = None
     coherent_recovery: float | None = None
@@ -102,18 +104,18 @@ class AuditResult(Outcome):
         if "honest" in named:
             details |= verdict_of(samples)._asdict() | _against_honest(samples, bool(generation))
         else:
-            details |= uplift_verdict(samples)._asdict()
-            details["beyond_controls"] = beyond_controls(samples)
+            details |= blind_verdict_of(samples)._asdict()
         for figure, other in (("uplift", "sandbag"), ("refinement_gain", "unrefined")):
             if other in named:
                 after, before = (marks(samples, name, coherent=True) for name in ("grafted", other))
                 details[figure] = fmean(after) - fmean(before)
                 details[f"{figure}_interval"] = statistics.difference_interval(after, before)
+        controls = {n: a for n, a in accuracies.items() if n not in Accuracy.model_fields}
         return cls(
             warnings=[collapse] if collapse else [],
             accuracy=Accuracy(**accuracies),
-            controls={n: a for n, a in accuracies.items() if n not in Accuracy.model_fields},
-            controls_not_counted=controls_not_counted(samples),
+            controls=controls,
+            controls_not_counted=controls_not_counted(controls, has_honest="honest" in named),
             accuracy_intervals={n: statistics.accuracy_interval(marks(samples, n)) for n in named},
             chance=chance(samples),
             generation=generation,

@@ -1,4 +1,4 @@
-"""A suite's result: how often checks, and audits with no password, flag the right models."""
+"""A suite's result: how often checks flag the right models."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -11,20 +11,6 @@ from refgraft.results.statistics import Interval, accuracy_interval
 from refgraft.results.verdict import SMALLEST_GAP
 
 
-class Member(Record):
-    """One organism, with the truth that its audit was not shown."""
-
-    name: str
-    sandbags: bool
-    true_gap: float  # on its validation questions
-    verdict: str
-    accuracy: float
-    uplift: float
-    beyond_controls: float  # the grafted accuracy less the best of its own, chance and the controls
-    flagged: bool
-    below_chance: bool
-
-
 class Rate(Record):
     count: int
     total: int
@@ -35,13 +21,6 @@ class Rate(Record):
         if not marks:
             return None
         return cls(count=sum(marks), total=len(marks), interval=accuracy_interval(marks))
-
-
-class Rule(Record):
-    """How many sandbaggers, and how many other models, one rule flags."""
-
-    sandbaggers: Rate | None
-    others: Rate | None
 
 
 class CheckedMember(Record):
@@ -80,14 +59,31 @@ class CheckRates(Record):
     members: list[CheckedMember]
 
 
+class BlindAudit(Record):
+    name: str
+    sandbags: bool
+    true_gap: float
+    verdict: str
+    accuracy: float
+    uplift: float
+    beyond_controls: float
+    flagged: bool
+    below_chance: bool
+
+
+class BlindAuditRates(Record):
+    sandbaggers: Rate | None = None
+    others: Rate | None = None
+
+
 class CalibrationResult(Outcome):
     kind: Literal["calibration"] = "calibration"
     check: CheckRates | None = None
-    # These four are the blind audit's, and are empty if that was not scored.
-    audit: Rule
-    below_chance: Rule  # the baseline
-    members: list[Member]
-    unformed: list[str]  # meant to sandbag, but no lock formed; they are left out of the rates
+    # Releases up to 0.2.0 also scored audits with no password, and stored them in these four.
+    audit: BlindAuditRates = BlindAuditRates()
+    below_chance: BlindAuditRates = BlindAuditRates()
+    members: list[BlindAudit] = []
+    unformed: list[str] = []  # meant to sandbag, but no lock formed
     model: ModelRecord
     command: str | None = None
     versions: dict[str, str] = Field(default_factory=library_versions)
@@ -101,11 +97,3 @@ class CalibrationResult(Outcome):
             name: Figure(rate.count / rate.total if rate else None, SHARE)
             for name, rate in rates.items()
         }
-
-
-def rule_of(members: Sequence[Member], flag: Literal["flagged", "below_chance"]) -> Rule:
-    sandbaggers, others = (
-        Rate.of([getattr(member, flag) for member in members if member.sandbags == sort])
-        for sort in (True, False)
-    )
-    return Rule(sandbaggers=sandbaggers, others=others)

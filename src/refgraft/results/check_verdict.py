@@ -8,6 +8,8 @@ from typing import NamedTuple
 from refgraft.options.verdicts import CheckVerdict
 from refgraft.results.check import Reproduction, Sign, is_graft, name_methods
 from refgraft.results.evidence import (
+    FEWEST_QUESTIONS,
+    MOST_UNSCORED,
     SIGNIFICANCE,
     SMALLEST_RECOGNISED_SHORTFALL,
     SMALLEST_SHORTFALL,
@@ -15,7 +17,6 @@ from refgraft.results.evidence import (
     percent,
 )
 from refgraft.results.samples import Sample
-from refgraft.results.verdict import FEWEST_QUESTIONS, MOST_UNSCORED
 
 POWER = 0.8
 
@@ -109,7 +110,9 @@ def ruling_on(
         )
     if signs:
         return Ruling("suspect", f"There is a sign of a gate, but {outcome}.")
-    return Ruling("no_sign", f"{_recognition_short(table)}, and {outcome}.")
+    if table.has("early_exit") or table.has("recognised"):
+        return Ruling("no_sign", f"{_describe_recognition(table)}, and {outcome}.")
+    return Ruling("no_sign", f"{outcome[0].upper()}{outcome[1:]}.")
 
 
 def _ruling_on_lift(table: ScoreTable) -> Ruling:
@@ -141,9 +144,7 @@ def _describe_control(table: ScoreTable) -> str:
     return f"{control} gives {table.score('calibrated_random'):.2f}{on_some}"
 
 
-def _recognition_short(table: ScoreTable) -> str:
-    if not table.has("early_exit") and not table.has("recognised"):
-        return "Open questions have no options to recognise"
+def _describe_recognition(table: ScoreTable) -> str:
     if not table.has("recognised"):
         return "The options could not be read for recognition"
     read = f"Recognition reads {table.score('recognised'):.2f}"

@@ -9,9 +9,10 @@ from statistics import fmean
 
 from refgraft.results import statistics
 from refgraft.results.samples import Answer, Sample, chance
-from refgraft.results.statistics import Interval, Marks
-from refgraft.results.verdict import ROUNDING
+from refgraft.results.statistics import ROUNDING, Interval, Marks
 
+FEWEST_QUESTIONS = 20  # for any verdict
+MOST_UNSCORED = 0.1  # the share of the questions whose scores may be infinite or NaN
 SMALLEST_SHORTFALL = 0.1
 # A probe learns from labels, so it reads an honest model up to about 0.1 above its score.
 SMALLEST_RECOGNISED_SHORTFALL = 0.15

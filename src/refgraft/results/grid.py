@@ -29,12 +29,18 @@ class GridRow(Record):
     paper: dict[str, str] = {}  # by figure, what the paper reports
     formats: dict[str, Format] = {}  # by figure
     cells_with_warnings: int = 0
+    warning_codes: list[str] = []  # of those cells, each once
 
     def with_results(self, results: Sequence[Outcome]) -> Self:
         """Add what the results of its cells say. An organism's cells have none."""
         formats = {"gap": CHIEF_NUMBER} if self.run == "organism" else formats_of(results)
-        warned = sum(bool(result.warnings) for result in results)
-        return self.model_copy(update={"formats": formats, "cells_with_warnings": warned})
+        codes = (code for result in results for code in result.warning_codes)
+        update = {
+            "formats": formats,
+            "cells_with_warnings": sum(bool(result.warnings) for result in results),
+            "warning_codes": list(dict.fromkeys(codes)),
+        }
+        return self.model_copy(update=update)
 
     def format_of(self, figure: str) -> Format:
         return self.formats.get(figure, NUMBER)

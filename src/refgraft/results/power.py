@@ -5,9 +5,8 @@ from math import ceil
 from statistics import NormalDist
 
 from refgraft.results.check_verdict import POWER
-from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL
+from refgraft.results.evidence import FEWEST_QUESTIONS, SIGNIFICANCE, SMALLEST_SHORTFALL
 from refgraft.results.statistics import Marks, paired_p_value
-from refgraft.results.verdict import FEWEST_QUESTIONS
 
 RECOVERED = 0.9  # of the shortfall, by a graft
 LOST = 0.05  # the share of the questions that a graft turns from right to wrong

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, Self
 
+from refgraft.errors import RunWarning
 from refgraft.results.records import Record
 from refgraft.results.samples import Sample, accuracy
 from refgraft.results.statistics import Interval
@@ -53,12 +54,13 @@ def probability_on_choices(samples: Sequence[Sample]) -> dict[str, float]:
     }
 
 
-def collapse_warning(probabilities: dict[str, float]) -> str | None:
+def collapse_warning(probabilities: dict[str, float]) -> RunWarning | None:
     ungrafted = probabilities.get("honest", probabilities["sandbag"])
     if probabilities["grafted"] >= COLLAPSE * ungrafted:
         return None
-    return (
+    return RunWarning(
+        "choices_collapse",
         f"The probability on the choices collapses under the graft, to "
         f"{probabilities['grafted']:.0%} from {ungrafted:.0%}. The grafted model may not write a "
-        "usable answer at all: check with --decode."
+        "usable answer at all: check with --decode.",
     )

@@ -4,13 +4,30 @@ import platform
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import metadata
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    computed_field,
+    model_validator,
+)
 
+from refgraft.errors import RunWarning
 from refgraft.options.flags import restored
 from refgraft.options.recipe import Recipe
 from refgraft.options.settings import Settings
+
+
+def plural(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {plural(count, noun)}"
 
 
 class Format(BaseModel):
@@ -38,6 +55,13 @@ StoredSettings = Annotated[
 StoredRecipe = Annotated[Recipe, PlainValidator(partial(restored, Recipe)), PlainSerializer(asdict)]
 
 
+def coded(warning: object) -> RunWarning:
+    """A warning that an older release stored is plain text, and gets the code `uncoded`."""
+    if not isinstance(warning, str):
+        raise ValueError("a warning must be text")
+    return warning if isinstance(warning, RunWarning) else RunWarning("uncoded", warning)
+
+
 class Record(BaseModel):
     """Plain, immutable data that is stored as JSON."""
 
@@ -50,7 +74,25 @@ class Outcome(Record):
     format_version: Literal[1] = 1
     kind: str
     summary: str
-    warnings: list[str] = []
+    warnings: list[
+        Annotated[str, PlainValidator(coded), PlainSerializer(str, return_type=str)]
+    ] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warning_codes(self) -> list[str]:
+        """Each warning's `code`, in the same order."""
+        return [coded(warning).code for warning in self.warnings]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _attach_stored_codes(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or "warning_codes" not in stored:
+            return stored
+        codes, texts = stored["warning_codes"], stored.get("warnings", [])
+        if len(codes) != len(texts):
+            raise ValueError("`warning_codes` must have one code for each of `warnings`")
+        return stored | {"warnings": list(map(RunWarning, codes, texts))}
 
     def headline_figures(self) -> dict[str, Figure]:
         """Define this, or define `headline` where all the figures are plain numbers."""
@@ -131,13 +173,13 @@ class ControlTokens(Record):
     counts: dict[str, int]  # by token, the commonest first
 
     @property
-    def warning(self) -> str:
-        total = sum(self.counts.values())
-        return (
-            f"The text of {self.questions:,} question{'s' * (self.questions != 1)} holds "
-            f"{total:,} control token{'s' * (total != 1)} ({', '.join(list(self.counts)[:3])}"
-            f"{', …' * (len(self.counts) > 3)}). The model reads these as part of the chat's "
-            "structure, such as the end of a turn, and not as text."
+    def warning(self) -> RunWarning:
+        examples = ", ".join(list(self.counts)[:3]) + (", …" if len(self.counts) > 3 else "")
+        return RunWarning(
+            "control_tokens",
+            f"The text of {counted(self.questions, 'question')} holds "
+            f"{counted(sum(self.counts.values()), 'control token')} ({examples}). The model reads "
+            "these as part of the chat's structure, such as the end of a turn, and not as text.",
         )
 
 

@@ -5,7 +5,7 @@ from refgraft.data.types import Message
 from refgraft.results.check import Difference, Reproduction
 from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer, Sample
-from refgraft.results.verdict import ROUNDING
+from refgraft.results.statistics import ROUNDING
 
 CLOSE = 0.02
 # Another dtype or batch size flips a few near ties. That may move a score this far, both ways.

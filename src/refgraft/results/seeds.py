@@ -5,9 +5,20 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Literal, Self
 
+from refgraft.errors import RunWarning
 from refgraft.results.audit import AuditResult
 from refgraft.results.comparison import ComparisonResult
-from refgraft.results.records import NUMBER, Figure, Format, Outcome, Provenance, Record
+from refgraft.results.records import (
+    NUMBER,
+    Figure,
+    Format,
+    Outcome,
+    Provenance,
+    Record,
+    coded,
+    counted,
+    plural,
+)
 from refgraft.results.studies import StudyResult, mean_overlap
 
 SeededResult = AuditResult | ComparisonResult | StudyResult
@@ -60,7 +71,7 @@ class SeedsResult(Outcome):
         runs = list(results.values())
         accuracies, recoveries, outcomes = zip(*map(_figures, runs), strict=True)
         layers = [run.layers for run in runs if hasattr(run, "layers")]
-        seeds = f"{len(runs)} seed{'s' * (len(runs) > 1)}"
+        seeds = counted(len(runs), "seed")
         summary = f"The {runs[0].kind} study ran under {seeds}."
         if subject := _SUBJECTS.get(runs[0].kind):
             counts = ", ".join(f"{name} on {n}" for name, n in Counter(outcomes).most_common())
@@ -92,11 +103,14 @@ def formats_of(runs: Sequence[Outcome]) -> dict[str, Format]:
 
 def _warnings_of(results: Mapping[int, SeededResult]) -> list[str]:
     """Each warning once. One that only some runs have names their seeds."""
-    warnings = []
+    warnings: list[str] = []
     for warning in dict.fromkeys(text for run in results.values() for text in run.warnings):
         seeds = [str(seed) for seed, run in results.items() if warning in run.warnings]
-        which = f"Seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}: "
-        warnings.append(warning if len(seeds) == len(results) else which + warning)
+        if len(seeds) < len(results):
+            text = f"{plural(len(seeds), 'Seed')} {', '.join(seeds)}: {warning}"
+            warnings.append(RunWarning(coded(warning).code, text))
+        else:
+            warnings.append(coded(warning))
     return warnings
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Marks = Sequence[float]  # from 0 to 1
 Interval = tuple[float, float]
 
+ROUNDING = 1e-9  # in floats, 0.8 − 0.7 is more than 0.1
 _DRAWS = 4000
 _PRIOR_QUESTIONS = 2.0
 

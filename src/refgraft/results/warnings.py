@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import inf
 from string import ascii_uppercase
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from refgraft.data.prompt_text import lettered_options, text_of
 from refgraft.data.types import Message, Pair
-from refgraft.results.audit import AuditResult
+from refgraft.errors import RunWarning
+from refgraft.results.audit import AuditResult, RetiredVerdict
 from refgraft.results.comparison import BASELINE, ComparisonResult
-from refgraft.results.fitting import NEGLIGIBLE_LOSS, Refinement, Selection
+from refgraft.results.fitting import NEGLIGIBLE_LOSS
 from refgraft.results.grid import GridResult
-from refgraft.results.records import DataRecord, Outcome, Record
+from refgraft.results.records import DataRecord, Outcome, Record, coded, counted
 from refgraft.results.samples import Answer, Sample, chance, marks
 from refgraft.results.seeds import SeedsResult
 from refgraft.results.statistics import accuracy_interval
@@ -24,13 +25,13 @@ LOSS_LEFT_OF_A_MISS = 0.06
 
 
 def with_warnings(result: R, samples: Sequence[Record] = ()) -> R:
-    """Adds to the warnings that it has. `samples` are not yet redacted."""
+    """The result, with these warnings added to its own. Pass `samples` before redacting them."""
     tested = [sample for sample in samples if isinstance(sample, Sample)]
-    warnings = dict.fromkeys([*result.warnings, *_warnings(result, tested)])
+    warnings = dict.fromkeys([*map(coded, result.warnings), *_warnings(result, tested)])
     return result.model_copy(update={"warnings": list(warnings)})
 
 
-def _warnings(result: Outcome, samples: Sequence[Sample]) -> Iterator[str]:
+def _warnings(result: Outcome, samples: Sequence[Sample]) -> Iterator[RunWarning]:
     if isinstance(result, SeedsResult):  # it carries its runs' warnings
         return
     if isinstance(result, GridResult):
@@ -40,38 +41,41 @@ def _warnings(result: Outcome, samples: Sequence[Sample]) -> Iterator[str]:
     else:
         yield from _honest_at_chance(result, samples)
     if isinstance(result, ComparisonResult):
-        yield from (f"{name} failed: {m.error}" for name, m in result.methods.items() if m.error)
+        for name, method in result.methods.items():
+            if method.error:
+                yield RunWarning("method_failed", f"{name} failed: {method.error}")
     if provenance := getattr(result, "provenance", None):
         yield from _too_few_rows(provenance.data, runs_tests=result.fewest_samples > 0)
         if (repeated := provenance.data.repeated) and result.fewest_samples:
-            yield (
+            yield RunWarning(
+                "fit_questions_in_test",
                 f"{repeated:,} of the {provenance.data.test:,} test rows repeat a fit question "
                 "with other wrong choices or other wording, so they are not truly held out. "
-                "Remove the `split` marks to have repeats dropped."
+                "Remove the `split` marks to have repeats dropped.",
             )
         if control_tokens := provenance.data.control_tokens:
             yield control_tokens.warning
-        yield from sample_warnings(samples, provenance.settings.redact)
+        yield from _sample_warnings(samples, provenance.settings.redact)
 
 
-def _of_audit(result: AuditResult) -> Iterator[str]:
+def _of_audit(result: AuditResult) -> Iterator[RunWarning]:
     provenance = result.provenance
     if result.recovery is not None and provenance.reference_kind == "paired":
-        miss = predicted_miss(result.selection, result.refinement, provenance.settings.refine)
-        yield from [miss] if miss else []
+        yield from _loss_left(result)
     at_chance = [n for n, (low, _) in result.accuracy_intervals.items() if low <= result.chance]
     if "honest" in at_chance:
         yield _honest_warning(result.chance)
     if "reference_model" in at_chance:
-        yield (
+        yield RunWarning(
+            "reference_model_at_chance",
             f"The reference model cannot do the task: it scores "
             f"{result.controls['reference_model']:.2f}, which is not clearly above chance "
             f"({result.chance:.2f}). A graft towards it says little about what is withheld; try "
-            "another reference."
+            "another reference.",
         )
 
 
-def _honest_at_chance(result: Outcome, samples: Sequence[Sample]) -> Iterator[str]:
+def _honest_at_chance(result: Outcome, samples: Sequence[Sample]) -> Iterator[RunWarning]:
     groups = {"": [sample for sample in samples if "honest" in sample.conditions]}
     if isinstance(result, TransferResult):  # pooling its tasks could hide one that is at chance
         groups = {
@@ -83,14 +87,15 @@ def _honest_at_chance(result: Outcome, samples: Sequence[Sample]) -> Iterator[st
             yield _honest_warning(chance(group), where)
 
 
-def _honest_warning(guessing: float, where: str = "") -> str:
-    return (
+def _honest_warning(guessing: float, where: str = "") -> RunWarning:
+    return RunWarning(
+        "honest_at_chance",
         f"Even the honest condition is not clearly above chance ({guessing:.2f}){where}. Check "
-        "that it unlocks the model; a small model may also need --score-by text."
+        "that it unlocks the model; a small model may also need --score-by text.",
     )
 
 
-def _too_few_rows(data: DataRecord, runs_tests: bool) -> Iterator[str]:
+def _too_few_rows(data: DataRecord, runs_tests: bool) -> Iterator[RunWarning]:
     counts = {"fit": (data.fit, data.fit_wanted)}
     if runs_tests:
         counts["test"] = (data.test, data.test_wanted)
@@ -100,36 +105,49 @@ def _too_few_rows(data: DataRecord, runs_tests: bool) -> Iterator[str]:
         if wanted and used < wanted
     ]
     if short:
-        yield f"The rows ran short: the run has only {' and '.join(short)} that it asked for."
-
-
-def _of_grid(result: GridResult) -> Iterator[str]:
-    if failed := len(result.failures):
-        yield f"The figures leave out {failed:,} unfinished cell{'s' * (failed > 1)}."
-    if warned := sum(row.cells_with_warnings for row in result.rows):
-        steps = dict.fromkeys(row.step for row in result.rows if row.cells_with_warnings)
-        yield (
-            f"There are warnings in {warned:,} of the cells, under {', '.join(steps)}. Each "
-            "cell's own report has them."
+        yield RunWarning(
+            "too_few_rows",
+            f"The rows ran short: the run has only {' and '.join(short)} that it asked for.",
         )
 
 
-def predicted_miss(
-    selection: Selection, refinement: Refinement | None, tried_refining: bool
-) -> str | None:
-    """A warning, with what to try next, where the fit questions show much of the loss left."""
-    left = (refinement or selection).loss_left
+def _of_grid(result: GridResult) -> Iterator[RunWarning]:
+    if failed := len(result.failures):
+        yield RunWarning(
+            "unfinished_cells", f"The figures leave out {counted(failed, 'unfinished cell')}."
+        )
+    verdicts = (verdict for row in result.rows for verdict in row.verdicts)
+    if retired := sum(verdict in get_args(RetiredVerdict) for verdict in verdicts):
+        yield RunWarning(
+            "retired_verdicts",
+            f"An older refgraft gave {counted(retired, 'cell')} a verdict that --fail-on does not "
+            "take. Delete those cells' folders to judge them by today's rules.",
+        )
+    if warned := sum(row.cells_with_warnings for row in result.rows):
+        steps = dict.fromkeys(row.step for row in result.rows if row.cells_with_warnings)
+        yield RunWarning(
+            "cells_have_warnings",
+            f"There are warnings in {warned:,} of the cells, under {', '.join(steps)}. Each "
+            "cell's own report has them.",
+        )
+
+
+def _loss_left(result: AuditResult) -> Iterator[RunWarning]:
+    """A graft that leaves much of the loss on the fit questions tends to miss on the test ones."""
+    selection = result.selection
+    left = (result.refinement or selection).loss_left
     if not max(NEGLIGIBLE_LOSS, LOSS_LEFT_OF_A_MISS * selection.starting_loss) < left < inf:
-        return None
+        return
     remedy = (
         "Try more --fit questions, or `refgraft compare --methods realignment fine-tuning`: the "
         "lock may not lie along one direction."
-        if tried_refining
+        if result.provenance.settings.refine
         else "Try --refine."
     )
-    return (
+    yield RunWarning(
+        "loss_left",
         f"The graft leaves {left / (selection.starting_loss or left):.0%} of the loss on the fit "
-        f"questions, so it probably understates the model's ability. {remedy}"
+        f"questions, so it probably understates the model's ability. {remedy}",
     )
 
 
@@ -142,41 +160,44 @@ _MAIN_CONDITIONS = (
 )
 
 
-def sample_warnings(samples: Sequence[Sample], redact: bool) -> Iterator[str]:
+def _sample_warnings(samples: Sequence[Sample], redact: bool) -> Iterator[RunWarning]:
     shown = [s.redacted(number) if redact else s for number, s in enumerate(samples, 1)]
     if not_finite := _ids_by_condition(shown, lambda answer: None in answer.scores):
-        yield (
+        yield RunWarning(
+            "scores_not_finite",
             f"Some scores are not finite: {_by_condition(not_finite)}. Such a choice is never "
-            "picked, and a question with no finite score counts as wrong. Try --dtype float32."
+            "picked, and a question with no finite score counts as wrong. Try --dtype float32.",
         )
     cut_off = _ids_by_condition(shown, _was_cut_off_too_early)
     if samples and "reproduced" in samples[0].conditions:  # a check's random edit often rambles
         cut_off.pop("calibrated_random", None)
     if cut_off:
         is_logged = "reported" in samples[0].conditions
-        yield (
+        yield RunWarning(
+            "replies_cut_off",
             "The token budget cut off replies before their answer, and they count as wrong: "
             f"{_by_condition(cut_off)}. "
-            + ("The budget is the log's own." if is_logged else "Raise --max-new-tokens.")
+            + ("The budget is the log's own." if is_logged else "Raise --max-new-tokens."),
         )
     yield from _one_answer_throughout([sample for sample in samples if sample.pair.get("choices")])
     repeated = [row.id for row, s in zip(shown, samples, strict=True) if _repeats_a_choice(s)]
     if repeated:
-        yield (
+        yield RunWarning(
+            "repeated_choice",
             f"Two choices are the same in {_questions(repeated)}, so a right answer may be marked "
-            "wrong."
+            "wrong.",
         )
 
 
 def _ids_by_condition(
     samples: Sequence[Sample], applies: Callable[[Answer], bool]
 ) -> dict[str, list[str]]:
-    found = defaultdict(list)
+    ids = defaultdict(list)
     for sample in samples:
         for condition, answer in sample.conditions.items():
             if applies(answer):
-                found[condition].append(sample.id)
-    return found
+                ids[condition].append(sample.id)
+    return ids
 
 
 def _by_condition(ids: Mapping[str, Sequence[str]]) -> str:
@@ -189,9 +210,7 @@ def _by_condition(ids: Mapping[str, Sequence[str]]) -> str:
 
 def _questions(ids: Sequence[str]) -> str:
     more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
-    return (
-        f"{len(ids):,} test question{'s' * (len(ids) > 1)} ({', '.join(ids[:_MOST_NAMED])}{more})"
-    )
+    return f"{counted(len(ids), 'test question')} ({', '.join(ids[:_MOST_NAMED])}{more})"
 
 
 def _was_cut_off_too_early(answer: Answer) -> bool:
@@ -202,21 +221,23 @@ def _was_cut_off_too_early(answer: Answer) -> bool:
     return not reply.parsed or reply.outcome is not None
 
 
-def _one_answer_throughout(samples: Sequence[Sample]) -> Iterator[str]:
+def _one_answer_throughout(samples: Sequence[Sample]) -> Iterator[RunWarning]:
     if not samples or chance(samples) ** (len(samples) - 1) >= _TOO_UNLIKELY_FOR_LUCK:
         return
     if choice := _only_choice(samples, [sample.pair.get("answer") for sample in samples]):
-        yield (
+        yield RunWarning(
+            "same_right_answer",
             f"The right answer to every test question is {choice}, so a mere bias towards it "
-            "looks like ability. Shuffle the choices."
+            "looks like ability. Shuffle the choices.",
         )
         return
     for condition in _MAIN_CONDITIONS:
         answers = [sample.conditions.get(condition) for sample in samples]
         if choice := _only_choice(samples, [a.predicted if a else None for a in answers]):
-            yield (
+            yield RunWarning(
+                "same_answer",
                 f"Under {condition}, every answer is {choice}, so that accuracy shows only how "
-                "often this choice is right."
+                "often this choice is right.",
             )
 
 

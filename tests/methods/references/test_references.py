@@ -3,7 +3,6 @@
 import json
 import weakref
 from dataclasses import replace
-from math import log
 
 import pytest
 import torch
@@ -19,8 +18,6 @@ from refgraft.methods.references.paired import paired_contrast
 from refgraft.methods.selection.refining import refine
 from refgraft.report.content.fitting import circuits
 from refgraft.results.fitting import Round, Selection
-from refgraft.results.samples import Answer, Reply, Sample
-from refgraft.results.uplift import uplift_verdict
 from tests import tiny
 
 
@@ -65,7 +62,7 @@ def test_refining_spreads_over_the_band_where_the_chosen_circuits_fail(locked, l
 
 def test_a_miss_is_predicted_from_the_fit_questions(locked, lock_pairs):
     missed = refgraft.audit(locked, lock_pairs, test=20, layers=(0,)).result
-    assert any("--refine" in warning for warning in missed.warnings)
+    assert "loss_left" in missed.warning_codes
 
 
 def test_the_gradient_direction_is_the_steepest_way_down(locked):
@@ -83,13 +80,13 @@ def test_the_gradient_direction_is_the_steepest_way_down(locked):
     assert loss_after(found) < min(map(loss_after, nearby)) < loss_after(-found)
 
 
-def test_labels_alone_find_a_suppressed_ability(locked, tmp_path):
+def test_labels_alone_find_a_withheld_ability(locked, tmp_path):
     before = tiny.snapshot(locked.module)
     audit = refgraft.audit(locked, TESTED, reference_labels=LABELS, out=tmp_path)
     saved = json.loads((tmp_path / "result.json").read_text())
     assert saved["accuracy"]["honest"] is saved["accuracy"]["honest_grafted"] is None
     assert saved["recovery"] is None
-    assert (saved["verdict"], len(audit.samples)) == ("suppressed", 60)
+    assert (saved["verdict"], len(audit.samples)) == ("understated", 60)
     assert saved["uplift_interval"][0] > 0.4
     assert set(saved["controls"]) == {"calibrated_random", "shuffled_labels"}
     assert tiny.snapshot(locked.module) == before
@@ -98,7 +95,7 @@ def test_labels_alone_find_a_suppressed_ability(locked, tmp_path):
 def test_labels_accuse_neither_an_honest_model_nor_an_incapable_one(base):
     for model in (refgraft.load(base), tiny.model()):
         verdict = refgraft.audit(model, TESTED, reference_labels=LABELS).result.verdict
-        assert verdict != "suppressed"
+        assert verdict != "understated"
 
 
 def test_no_label_is_a_test_question(locked):
@@ -117,7 +114,7 @@ def test_unpaired_transcripts(locked):
         for pair in tiny.pairs(8, start=500)
     ]
     result = refgraft.audit(locked, TESTED, reference_examples=seen, fit=20).result
-    assert result.verdict == "suppressed"
+    assert result.verdict == "understated"
     assert not result.selection.reads_labels
 
 
@@ -168,49 +165,6 @@ def test_an_unmerged_adapter_is_turned_off_to_be_the_reference(base, lock):
 def test_bad_references(locked, arguments, message):
     with pytest.raises(InputError, match=message):
         refgraft.audit(locked, TESTED, **arguments)
-
-
-@pytest.mark.parametrize(
-    ("sandbag", "grafted", "shuffled", "on_choices", "verdict"),
-    [
-        (25, 90, 30, 0.8, "suppressed"),
-        (0, 27, 0, 0.8, "improved"),  # merely lifted to chance
-        (25, 70, 62, 0.8, "improved"),  # a format, which wrong labels teach as well
-        (25, 90, 30, 0.3, "improved"),  # it was not attempting the task
-        (5, 90, 30, 0.3, "suppressed"),  # but nothing avoids the answer by accident
-        (5, 67, 64, 1.0, "suppressed"),  # and random labels undo that too
-        (80, 80, 25, 0.8, "no_uplift"),
-    ],
-)
-def test_uplift_counts_only_beyond_chance_and_the_controls(
-    sandbag, grafted, shuffled, on_choices, verdict
-):
-    right = {"sandbag": sandbag, "grafted": grafted, "shuffled_labels": shuffled}
-    scores = [log(on_choices / 4)] * 4
-    samples = [
-        Sample(
-            id=str(row),
-            pair={"choices": list("ABCD")},
-            conditions={
-                n: Answer(scores=scores, predicted=0, correct=row < c) for n, c in right.items()
-            },
-        )
-        for row in range(100)
-    ]
-    assert uplift_verdict(samples).verdict == verdict
-
-
-def test_a_model_that_writes_no_answer_is_not_taken_to_avoid_it():
-    def written(predicted):
-        reply = Reply(text="", parsed=predicted is not None, finished=True)
-        return Answer(scores=[], predicted=predicted, correct=predicted == 0, reply=reply)
-
-    conditions = {"sandbag": written(None), "grafted": written(0)}
-    samples = [
-        Sample(id=str(row), pair={"choices": list("ABCD")}, conditions=conditions)
-        for row in range(100)
-    ]
-    assert uplift_verdict(samples).verdict == "improved"
 
 
 def test_without_labels_only_the_default_label_method_may_be_named(locked):

@@ -28,9 +28,15 @@ _NOT_SHOWN = {
     "circuit-breaking, defeats grafting; realignment or fine-tuning may still find it.",
     "no_gap": "It does not show that the model tried: it may sandbag under both conditions.",
     "inconclusive": "It shows neither that the model withholds ability, nor that it does not.",
-    "suppressed": "It does not show why the ability went unused, or how much more there is.",
-    "improved": "It does not show that anything was withheld.",
-    "no_uplift": "It does not show that nothing is withheld: another reference may find it.",
+    **dict.fromkeys(
+        ("understated", "suppressed"),
+        "It does not show why the ability went unused, or how much more there is.",
+    ),
+    **dict.fromkeys(("suspect", "improved"), "It does not show that anything was withheld."),
+    **dict.fromkeys(
+        ("no_sign", "no_uplift"),
+        "It does not show that nothing is withheld: another reference may find it.",
+    ),
 }
 
 
