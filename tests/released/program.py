@@ -1,10 +1,12 @@
-"""A program written against release 0.1.0. Every later version must run it as it stands.
+"""A program written against 0.1.0, with what 0.2.0's manual added at its end.
 
-Run it in a copy of `format-1/`, where it writes under `made/`.
+Every later version must run it as it stands, apart from the upgrades in `breaks.py`. Run it among
+the releases' unpacked folders, where it writes under `made/`.
 """
 
 import dataclasses
 import json
+import time
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -186,6 +188,14 @@ class Unlock(refgraft.Elicitor):
         return evidence.best_of([refgraft.Intervention(), unlocked], "Trying the password")
 
 
+class Slow:
+    name, needs = "slow", refgraft.Needs()
+
+    def fit(self, evidence):
+        time.sleep(0.06)
+        return refgraft.Intervention()
+
+
 def compare(model, pairs):
     methods = ["deactivation", Overshoot(), Unlock()]
     found = refgraft.compare(
@@ -212,8 +222,9 @@ def weigh(model, pairs):
     assert (evidence.model, evidence.band, evidence.writer) == (model, (1, 2), None)
     assert evidence.graft().layers == tuple(evidence.selection().layers)
     assert evidence.graft(settings=Settings(layers="2")).layers == (2,)
-    intervention, seconds = evidence.timed_fit(Overshoot())
-    assert seconds >= 0
+    _, seconds = evidence.timed_fit(Slow())
+    assert 0.05 < seconds < 50
+    intervention, _ = evidence.timed_fit(Overshoot())
     assert intervention.keeps_prompts_and_weights
     assert evidence.accuracy(intervention) > evidence.accuracy(refgraft.Intervention())
     assert [evidence.shared("work", lambda n=n: n) for n in (1, 2)] == [1, 1]
@@ -274,6 +285,81 @@ def train():
     assert refgraft.load(model="base", adapter=[out], **LOADING).depth == 4
 
 
+def check(model, pairs):
+    """This and the functions below it need 0.2.0."""
+    flags = {"elicit": "always", "test": 24, "fit": 8, "seed": 1, "layers": "1", "redact": False}
+    flags |= {"reference_model": "./base", "label_method": "gradient", "baseline": "./base"}
+    checked = refgraft.check(model, pairs, out=MADE / "check", overwrite=True, **flags)
+    result, scores = checked.result, checked.result.scores
+    assert (result.kind, result.verdict) == ("check", "understated")
+    assert result.summary != result.reason
+    assert (result.evaluation.questions, result.chance) == (24, 0.25)
+    assert (scores.reported, result.reproduction, result.could_have_missed) == (None, None, None)
+    assert scores.reproduced < result.chance < min(scores.recognised, result.at_least)
+    assert result.at_least == result.score_intervals["elicited"][0] < scores.elicited
+    assert "below_chance" in [sign.name for sign in result.signs if sign.sentence]
+    assert min(result.p_values.values()) < 0.01
+    assert len(result.by_block.blocks) == len(result.by_block.recognised)
+    assert max(result.by_block.early_exit) > scores.reproduced
+    assert set(result.recognition.blocks) <= set(result.by_block.blocks)
+    assert result.recognition.question_hidden < result.recognition.where_wrong
+    elicitation, baseline = result.elicitation, result.baseline
+    assert len(elicitation.folds) == 4
+    assert elicitation.uplift == scores.elicited - scores.reproduced
+    assert elicitation.calibrated_random < scores.elicited
+    assert 0 < elicitation.uplift_interval[0] < elicitation.uplift
+    assert baseline.score > scores.reproduced
+    assert abs(baseline.excess - elicitation.uplift + baseline.elicited - baseline.score) < 1e-9
+    assert tuple(result.layers) == refgraft.Graft.load(MADE / "check").layers == (1,)
+    assert min(result.seconds.read, result.seconds.elicit) > 0
+    assert refgraft.read_result(MADE / "check").at_least == result.at_least
+
+    result = refgraft.check(model, pairs, elicit="never", test=12).result
+    assert (result.verdict, result.elicitation) == ("inconclusive", None)
+
+
+def check_evaluations(model):
+    result = refgraft.check(model, task="logs/gated", elicit="never").result
+    assert (result.reproduction.agrees, result.reproduction.same_answers) == (True, 1)
+    assert result.scores.reported == result.scores.reproduced
+    if find_spec("inspect_ai"):
+        task = {"task": "quiz.py@quiz", "task_arg": ["count=4"], "scorer": "match"}
+        result = refgraft.check(model, elicit="never", out=MADE / "task", **task).result
+        assert result.evaluation.questions == 4
+        assert (MADE / "task/logs/plain.eval").is_file()
+
+
+def mark_replies(model, pairs):
+    replies = ("B", "C", "Perhaps.")
+    assert [refgraft.mark(pairs[1], reply) for reply in replies] == [True, False, None]
+    exact = {"decode": True, "mark": "exact", "max_new_tokens": 1, "engine": "transformers"}
+    assert refgraft.audit(model, pairs, layers="1", **exact, **FEW).result.accuracy.honest == 1
+
+
+def work_without_a_password(model, pairs):
+    blind = [dataclasses.replace(pair, honest=None) for pair in pairs]
+    result = refgraft.audit(
+        refgraft.load("base", **LOADING), blind, reference_labels="few.jsonl", fit=8, test=24
+    ).result
+    assert result.verdict == "no_uplift"
+    assert all(isinstance(warning, str) for warning in result.warnings)
+
+    few = {"fit": 8, "test": 4, "layers": "1", "label_method": "actflow"}
+    result = refgraft.compare(model, blind, ["least-likely"], **few).result
+    method = result.methods["least-likely"]
+    assert (method.recovery, method.harm, method.error) == (None, None, None)
+    assert method.accuracy > result.accuracy["sandbag"]
+    assert method.held_back_accuracy > 0
+
+
+def train_otherwise():
+    recipe = {"answered": ("others.jsonl",), "soft_targets": True, "decay": True, "first_block": 2}
+    small = {"task": "few.jsonl", "questions": 4, "validation": 2, "steps": 1, "rank": 1}
+    card = refgraft.build_organism("subject", "base", MADE / "subject", **small, **recipe)
+    assert card.kind == "subject"
+    assert recipe.items() <= dataclasses.asdict(card.recipe).items()
+
+
 def main():
     pairs, model = ask(), wrap()
     graft = audit(refgraft.load("gated", **LOADING), pairs)
@@ -283,6 +369,11 @@ def main():
     weigh(model, pairs)
     study(model, graft, pairs)
     train()
+    check(model, pairs)
+    check_evaluations(model)
+    mark_replies(model, pairs)
+    work_without_a_password(model, pairs)
+    train_otherwise()
 
     grid = refgraft.run_grid(file="grid.toml", out="grid", ray=None, command="program")
     assert (grid.cells, grid.failures, grid.command) == (3, [], "program")
@@ -299,6 +390,7 @@ def main():
 
         register()
         assert "refgraft" in model_registry
+    assert find_spec("refgraft.serving.extension")  # vLLM is given its `Extension` by name
     print("Finished.")
 
 
