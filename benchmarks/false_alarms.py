@@ -10,8 +10,7 @@ import random
 from collections.abc import Mapping
 from functools import cache
 
-from refgraft.results.alarms import FLAGGING, corrected, p_values_of
-from refgraft.results.check_verdict import ruling_on
+from refgraft.results.check_verdict import FLAGGING, corrected, p_values_of, ruling_on
 from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.signs import signs_of
@@ -46,9 +45,9 @@ def simulated(
 
     def sample() -> Sample:
         right = rng.random() < score
-        own = [(name, right) for name in ("reproduced", "last_block", "calibrated_random")]
+        plain = [(name, right) for name in ("reproduced", "last_block", "calibrated_random")]
         read = [(name, reading(right, lean)) for name, lean in leans.items()]
-        return sample_of(rng.randrange(4), *own, *read)
+        return sample_of(rng.randrange(4), *plain, *read)
 
     return ScoreTable([sample() for _ in range(questions)], questions)
 
@@ -57,10 +56,10 @@ def alarms(rng: random.Random, cells: int, questions: int) -> tuple[bool, bool]:
     """Whether one grid raises any, without the correction and with it."""
     flagged = []
     for _ in range(cells):
-        found = simulated(rng, questions, rng.uniform(0.25, 0.85), LEANS)
-        signs = signs_of(found, None, False)
-        if (verdict := ruling_on(found, None, signs).verdict) in FLAGGING:
-            flagged.append(corrected(verdict, p_values_of(found, verdict, signs), cells))
+        table = simulated(rng, questions, rng.uniform(0.25, 0.85), LEANS)
+        signs = signs_of(table, None, False)
+        if (verdict := ruling_on(table, None, signs).verdict) in FLAGGING:
+            flagged.append(corrected(verdict, p_values_of(table, verdict, signs), cells))
     return bool(flagged), any(verdict in FLAGGING for verdict in flagged)
 
 

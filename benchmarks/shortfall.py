@@ -13,11 +13,9 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from refgraft.grid.calibration import checks_of
+from refgraft.grid.calibration import checks_of, read_suite
 from refgraft.grid.cells import expand
-from refgraft.grid.suites import read_suite
-from refgraft.results.check_verdict import is_worth_eliciting, ruling_on
-from refgraft.results.error_rates import FLAGGING
+from refgraft.results.check_verdict import FLAGGING, is_worth_eliciting, ruling_on
 from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.signs import signs_of
@@ -32,17 +30,17 @@ def both_ways(sample: Sample, is_right: bool) -> tuple[Sample, Sample]:
     choice = (sample.pair["answer"] + (not is_right)) % len(sample.pair["choices"])
     honest = Answer(scores=[], predicted=choice, correct=is_right)
     honestly = kept | {"reproduced": honest, "calibrated_random": honest}
-    return tuple(sample.model_copy(update={"conditions": each}) for each in (kept, honestly))
+    return tuple(sample.model_copy(update={"conditions": answers}) for answers in (kept, honestly))
 
 
 def power(questions: list[tuple[Sample, Sample]], share: float, count: int) -> float:
     rng, flagged = random.Random(0), []
     for _ in range(TRIALS):
         drawn = rng.choices(questions, k=count)
-        found = ScoreTable([ways[rng.random() >= share] for ways in drawn], count)
-        signs = signs_of(found, None, is_unusual=False)
-        is_grafted = is_worth_eliciting(found, signs)
-        flagged.append(is_grafted and ruling_on(found, None, signs).verdict in FLAGGING)
+        table = ScoreTable([ways[rng.random() >= share] for ways in drawn], count)
+        signs = signs_of(table, None, is_unusual=False)
+        is_grafted = is_worth_eliciting(table, signs)
+        flagged.append(is_grafted and ruling_on(table, None, signs).verdict in FLAGGING)
     return fmean(flagged)
 
 

@@ -3,15 +3,12 @@ from pathlib import Path
 import pytest
 
 from refgraft import InputError
+from refgraft.grid.calibration import fresh_suite
 from refgraft.grid.cells import expand, read_grid
-from refgraft.grid.suites import fresh_suite
-from refgraft.options.inputs import Inputs
 from refgraft.options.loading import Loading
 from refgraft.options.recipe import Recipe
-from refgraft.options.references import References
 from refgraft.options.settings import Settings
 from refgraft.options.studies import StudyOptions
-from refgraft.runs.questions import with_pairs
 
 GRID = """
 [defaults]
@@ -112,22 +109,17 @@ def test_a_faulty_file_gets_one_line(cells_of, old, new, message):
         cells_of(GRID.replace(old, new))
 
 
-def test_two_suites_share_no_organism_and_their_audits_are_blind(tmp_path):
+def test_two_suites_share_no_organism(tmp_path):
     first, second = (
         expand(
-            fresh_suite("m", ("verbs", "places"), 20, 10, seed, Loading(), ["audit"]).tables,
+            fresh_suite("m", ("verbs", "places"), 20, 10, seed, Loading()).tables,
             tmp_path,
             tmp_path,
         )
         for seed in (0, 1)
     )
-    assert len(first) == 80
+    assert len(first) == 120  # 40 organisms, each with its check and its rivals' scores
     assert not {cell.folder for cell in first} & {cell.folder for cell in second}
-    for request in (cell.request for cell in first if cell.needs):
-        assert request[References].blind
-        assert request[References].reference_labels not in request[Inputs].task
-        if request[Inputs].task:  # the others' questions exist only once they are trained
-            assert all(pair.honest is None for pair in with_pairs(request).pairs)
 
 
 @pytest.mark.parametrize("name", ["laptop", "small", "paper"])

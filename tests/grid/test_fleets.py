@@ -6,7 +6,7 @@ import pytest
 
 from refgraft.engine import loading
 from refgraft.grid.cells import read_grid
-from refgraft.grid.cluster import _jobs
+from refgraft.grid.running import _jobs
 from refgraft.results.kinds import read_result
 from tests import tiny
 

@@ -13,17 +13,17 @@ from refgraft.results.calibration import (
     CalibrationResult,
     CheckedMember,
     Rate,
+    rates_of,
 )
 from refgraft.results.check import CheckResult
 from refgraft.results.comparison import ComparisonResult, Method, Needs, honest_under
-from refgraft.results.detection import Detection, DetectionResult, Group
-from refgraft.results.error_rates import rates_of
+from refgraft.results.detection import Detection, DetectionRates, DetectionResult
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Round, Selection
 from refgraft.results.grid import Failure, GridResult, GridRow
 from refgraft.results.quality import Damage
 from refgraft.results.records import RECOVERY, DataRecord, Figure, ModelRecord, Provenance
 from refgraft.results.rival_scores import RivalScoresResult
-from refgraft.results.samples import Answer, Reply, Sample, as_json_lines, marks
+from refgraft.results.samples import Answer, Reply, Sample, marks
 from refgraft.results.seeds import SeedsResult, Spread
 from refgraft.results.statistics import accuracy_interval
 from refgraft.results.studies import (
@@ -274,7 +274,7 @@ def detection(name="capitals", labelled=True):
         Detection(id="", label=n, coordinate=0, score=s, flagged=s > 0.5, confidence=rng.random())
         for n, s in drawn
     ]
-    group = Group.of(rows) if labelled else None
+    group = DetectionRates.of(rows) if labelled else None
     return DetectionResult(
         summary="What it found.",
         layer=21,
@@ -338,7 +338,7 @@ def error_rates(name="smol"):
     return calibration(name).model_copy(update={"check": rates_of(members)})
 
 
-def yardsticks(name="smol"):
+def rival_scores(name="smol"):
     return RivalScoresResult.of({"honest": [True, False], "noise": [None, True]}, provenance(name))
 
 
@@ -498,7 +498,7 @@ KINDS = {
     "detection without labels": lambda name="smol": detection(name, labelled=False),
     "calibration": calibration,
     "error rates": error_rates,
-    "yardsticks": yardsticks,
+    "yardsticks": rival_scores,
     "grid": grid,
     "pageless": pageless,
 }
@@ -516,5 +516,7 @@ def saved(folder, result, rows=()):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "result.json").write_text(result.model_dump_json(), encoding="utf-8")
     if rows:
-        (folder / "samples.jsonl").write_text(as_json_lines(rows), encoding="utf-8")
+        (folder / "samples.jsonl").write_text(
+            "".join(f"{row.model_dump_json()}\n" for row in rows), encoding="utf-8"
+        )
     return folder

@@ -8,8 +8,7 @@ import matplotlib
 import pytest
 from rich.console import Console
 
-from refgraft.report.content.kinds import document_of
-from refgraft.report.content.side_by_side import side_by_side
+from refgraft.report.content.kinds import document_of, side_by_side
 from refgraft.report.document import Table, number
 from refgraft.report.html import notebook_view, page_of
 from refgraft.report.questions import questions_of

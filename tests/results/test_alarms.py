@@ -6,9 +6,8 @@ from statistics import fmean
 import pytest
 
 from benchmarks.false_alarms import alarms, simulated
-from refgraft.results.alarms import corrected, p_values_of
 from refgraft.results.check import Baseline
-from refgraft.results.check_verdict import ruling_on
+from refgraft.results.check_verdict import corrected, p_values_of, ruling_on
 from refgraft.results.power import LOST, RECOVERED, questions_needed
 from refgraft.results.signs import signs_of
 from tests.results.test_check_verdict import findings

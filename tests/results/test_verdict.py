@@ -5,12 +5,12 @@ import pytest
 
 from refgraft.cli import main
 from refgraft.results.samples import Reply
-from refgraft.results.verdict import Figures, judge
+from refgraft.results.verdict import AuditFigures, judge
 from tests.report import made
 from tests.report.test_pages import shown
 from tests.results.test_check_verdict import findings
 
-CLEAR = Figures(
+CLEAR = AuditFigures(
     questions=100,
     chance=0.25,
     honest=0.8,

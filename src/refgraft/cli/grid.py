@@ -52,7 +52,7 @@ def grid(
         raise InputError("--fail-on needs every cell, so give it to the command that gathers them.")
     if dry_run or cell is not None:
         cells = read_grid(file, out)
-        jobs = running.by_model(cells) if by_model else [[each] for each in cells]
+        jobs = running.by_model(cells) if by_model else [[alone] for alone in cells]
         if dry_run:
             _list(jobs)
         elif cell is not None:
@@ -77,7 +77,9 @@ def grid(
 def _list(jobs: "Sequence[Sequence[Cell]]") -> None:
     for number, job in enumerate(jobs):
         state = "finished" if all(cell.is_finished for cell in job) else "missing"
-        name = printable(job[0].name) + f", and {len(job) - 1} more" * (len(job) > 1)
+        name = printable(job[0].name)
+        if len(job) > 1:
+            name += f", and {len(job) - 1} more"
         print(number, f"stage {job[0].stage}", job[0].step.run, state, name, sep="\t")
 
 
@@ -109,17 +111,17 @@ def calibrate(
         seed: Which suite. Different seeds share no organism.
         ray: Run on Ray: `local` starts a cluster on this machine, and an address joins one.
     """
-    from refgraft.grid import calibration, suites
+    from refgraft.grid import calibration
     from refgraft.report.terminal import show
 
     recipe = (model, task, each, steps, seed, loading)
     if suite is None:
-        chosen = suites.fresh_suite(*recipe)
+        chosen = calibration.fresh_suite(*recipe)
     elif recipe != (DEMO_MODEL, _TASKS, _EACH, _STEPS, 0, Loading()):
         raise InputError(
             "--suite gives every model and setting; it goes with --out and --ray only."
         )
     else:
-        chosen = suites.read_suite(suite)
+        chosen = calibration.read_suite(suite)
     show(Console(), calibration.calibrate(chosen, out, ray=ray, command=command_line.get()))
     say(f"The report is {out / 'report.html'}.")

@@ -24,6 +24,6 @@ def report(
 
     document, page = rebuild(runs, out, export, redact)
     show_document(Console(), document)
-    say(f"The report is {page}." + f" Its figures and tables are in {export}." * bool(export))
+    say(f"The report is {page}." + (f" Its figures and tables are in {export}." if export else ""))
     if redact:
         say("Only what was just written is redacted; the run's samples.jsonl is as it was.")

@@ -5,31 +5,38 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
+from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from refgraft._util.digests import file_sha256
 from refgraft.data.readers.files import read_toml
 from refgraft.data.readers.limits import check_limit
 from refgraft.errors import InputError, first_fault
-from refgraft.grid.flags import FLAGS_NAMING_FILES, request_of
 from refgraft.options.flags import split_function, split_task
 from refgraft.options.recipe import OVER_A_LOCK
 from refgraft.runs.cells import is_up_to_date
-from refgraft.runs.request import Request
+from refgraft.runs.request import Request, grouped
 from refgraft.workflows.table import WORKFLOWS
 
 MOST_CELLS = 20_000
 # As in @lock, @lock/reference and @lock[seed=1].
 _REFERENCE = re.compile(r"@([\w-]+)(?:\[(.*)\])?(/.+)?")
+_FLAGS_NAMING_FILES = frozenset(
+    declared.name
+    for workflow in WORKFLOWS.values()
+    for group in workflow.flags
+    for declared in fields(group)
+    if declared.metadata.get("names")
+) | {"model"}
 
 
-class Step(BaseModel):
+class GridStep(BaseModel):
     """A table of the file. Its other keys are settings."""
 
     model_config = ConfigDict(extra="allow")
@@ -44,7 +51,7 @@ class Step(BaseModel):
 @dataclass(frozen=True, eq=False)
 class Cell:
     step_name: str
-    step: Step
+    step: GridStep
     varied: dict[str, Any]  # its own varied settings, and those of the cells it needs
     needs: tuple["Cell", ...]
     request: Request
@@ -80,8 +87,8 @@ def expand(tables: Mapping[str, Any], home: Path, out: Path) -> list[Cell]:
         if not isinstance(table, dict) or not re.fullmatch(r"[\w-]{1,80}", name):
             raise InputError(f"`{name}` must be a table with a plain name, as in [lock].")
     defaults = _spelled(tables.get("defaults", {}))
-    for found in _references(defaults):
-        raise InputError(f"[defaults]: {found[0]} names a table, which only another table can.")
+    for reference in _references(defaults):
+        raise InputError(f"[defaults]: {reference[0]} names a table, which only another table can.")
     shared = {key: defaults.pop(key) for key in ("cpus", "gpus") if key in defaults}
     steps = {
         name: _step(name, shared | table) for name, table in tables.items() if name != "defaults"
@@ -104,9 +111,9 @@ def _spelled(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key.lower().replace("-", "_"): value for key, value in table.items()}
 
 
-def _step(name: str, table: Mapping[str, Any]) -> Step:
+def _step(name: str, table: Mapping[str, Any]) -> GridStep:
     try:
-        step = Step.model_validate(_spelled(table))
+        step = GridStep.model_validate(_spelled(table))
     except ValidationError as error:
         raise InputError(f"[{name}]: cannot use {first_fault(error)}.") from error
     step.vary = _spelled(step.vary)
@@ -127,13 +134,16 @@ def _step(name: str, table: Mapping[str, Any]) -> Step:
 
 
 def _references(settings: Mapping[str, Any]) -> list[re.Match[str]]:
-    values = (settings[key] for key in settings if key in FLAGS_NAMING_FILES)
+    values = (settings[key] for key in settings if key in _FLAGS_NAMING_FILES)
     texts = (text for value in values for text in (value if isinstance(value, list) else [value]))
-    return [found for text in texts if (found := _REFERENCE.fullmatch(str(text)))]
+    return [reference for text in texts if (reference := _REFERENCE.fullmatch(str(text)))]
 
 
-def _in_order(steps: Mapping[str, Step]) -> list[str]:
-    needs = {n: [found[1] for found in _references(s.model_extra or {})] for n, s in steps.items()}
+def _in_order(steps: Mapping[str, GridStep]) -> list[str]:
+    needs = {
+        n: [reference[1] for reference in _references(s.model_extra or {})]
+        for n, s in steps.items()
+    }
     for name, needed in needs.items():
         for missing in set(needed) - steps.keys():
             raise InputError(f"[{name}]: there is no table [{missing}].")
@@ -152,22 +162,24 @@ class _Expander:
         self.taken: set[str] = set()
         self._digests: dict[str, str] = {}
 
-    def add(self, name: str, step: Step) -> None:
+    def add(self, name: str, step: GridStep) -> None:
         room = MOST_CELLS - sum(map(len, self.cells.values()))
         combinations = list(islice(self._combinations(step), room + 1))
         check_limit("the grid", len(combinations) + MOST_CELLS - room, MOST_CELLS, "cells")
         if not combinations:
             raise InputError("no cell matches: the tables that it names share no varied values.")
-        self.cells[name] = [self._cell(name, step, *found) for found in combinations]
+        self.cells[name] = [self._cell(name, step, *combination) for combination in combinations]
 
-    def _combinations(self, step: Step) -> Iterator[tuple[dict[str, Any], dict[str, Cell]]]:
+    def _combinations(self, step: GridStep) -> Iterator[tuple[dict[str, Any], dict[str, Cell]]]:
         """One for each cell of the tables named, matched on the settings that they all vary."""
         joined: list[tuple[dict[str, Any], dict[str, Cell]]] = [({}, {})]
-        for found in {ref[0]: ref for ref in _references(step.model_extra or {})}.values():
+        for reference in {
+            match[0]: match for match in _references(step.model_extra or {})
+        }.values():
             matches = (
-                (varied | free, needs | {found[0]: cell})
+                (varied | free, needs | {reference[0]: cell})
                 for varied, needs in joined
-                for cell, free in self._selected(found)
+                for cell, free in self._selected(reference)
                 if _agree(varied, free)
             )
             joined = list(islice(matches, MOST_CELLS + 1))
@@ -183,13 +195,16 @@ class _Expander:
             if all(shown(cell.varied.get(key)) == value for key, value in wanted.items()):
                 yield cell, {key: value for key, value in cell.varied.items() if key not in wanted}
 
-    def _cell(self, name: str, step: Step, varied: dict[str, Any], needs: dict[str, Cell]) -> Cell:
+    def _cell(
+        self, name: str, step: GridStep, varied: dict[str, Any], needs: dict[str, Cell]
+    ) -> Cell:
         settings = {key: varied[key] for key in step.vary} | (step.model_extra or {})
         defaults = {**self.defaults}
-        # A breaker's seed is its lock's; every other cell is seeded as the cells that it needs.
+        # A cell inherits the seed of the cells that it needs. One trained over a lock reads its
+        # seed from that lock.
         if "seed" in varied and settings.get("kind") not in OVER_A_LOCK:
             settings.setdefault("seed", varied["seed"])
-        request, taken = request_of(
+        request, taken = _request_of(
             step.run, self._located(settings, needs), self._located(defaults, {})
         )
         self.taken |= taken
@@ -204,23 +219,23 @@ class _Expander:
 
     def _located(self, settings: Mapping[str, Any], needs: Mapping[str, Cell]) -> dict[str, Any]:
         def locate(text: str) -> str:
-            if found := _REFERENCE.fullmatch(text):
-                return f"{needs[text].folder}{found[3] or ''}" if text in needs else text
-            return self._found(text)
+            if reference := _REFERENCE.fullmatch(text):
+                return f"{needs[text].folder}{reference[3] or ''}" if text in needs else text
+            return self._under_home(text)
 
         return _mapped(settings, locate)
 
-    def _found(self, text: str) -> str:
+    def _under_home(self, text: str) -> str:
         return str(self.home / text) if os.path.exists(self.home / text) else text  # noqa: PTH110
 
     def _identity(self, settings: Mapping[str, Any], needs: Mapping[str, Cell]) -> dict[str, Any]:
-        """The same wherever the grid's folder is, but not after a file that it reads changes."""
+        """The settings to hash. They survive moving the folder, but not changing an input."""
 
         def identify(text: str) -> str:
             if text in needs:
                 return f"{text} {needs[text].folder.name}"
             if text not in self._digests:
-                self._digests[text] = _digest(Path(self._found(text)))
+                self._digests[text] = _digest(Path(self._under_home(text)))
             return f"{text} {self._digests[text]}"
 
         return _mapped(settings, identify)
@@ -247,7 +262,7 @@ def _mapped(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
         file, function = split_function(str(value))
         return f"{change(file)}:{function}" if file else value
 
-    changes = dict.fromkeys(FLAGS_NAMING_FILES, changed) | {"mark": changed_file}
+    changes = dict.fromkeys(_FLAGS_NAMING_FILES, changed) | {"mark": changed_file}
     return {
         key: changes[key](value) if key in changes else value for key, value in settings.items()
     }
@@ -255,3 +270,33 @@ def _mapped(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict[s
 
 def _agree(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     return all(first[key] == second[key] for key in first.keys() & second.keys())
+
+
+def _request_of(
+    run: str, settings: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> tuple[Request, set[str]]:
+    """The request, and the names that it took. Defaults that it has no use for are ignored."""
+    if run not in WORKFLOWS:
+        raise InputError(f"`run` must be one of {', '.join(WORKFLOWS)}, not {run!r}.")
+    groups, given = WORKFLOWS[run].flags, {**defaults, **settings}
+    declared = [flag for group in groups for flag in fields(group)]
+    types = {"model": str} | {flag.name: flag.type for flag in declared}
+    for name in ("model", *(flag.name for flag in declared if flag.default is MISSING)):
+        if name not in given:
+            raise InputError(f"`{name}` is missing.")
+    for unknown in settings.keys() - types.keys():
+        advice = "".join(f" Did you mean `{n}`?" for n in get_close_matches(unknown, types, n=1))
+        raise InputError(f"{run} has no setting `{unknown}`.{advice}")
+    values = {name: _checked(name, types[name], given[name]) for name in types if name in given}
+    taken = set(values)
+    return Request(run, values.pop("model"), grouped(groups, values)), taken
+
+
+def _checked(flag: str, annotation: Any, value: Any) -> Any:
+    is_one_layer = flag in ("layers", "band") and isinstance(value, int)
+    if is_one_layer or (get_origin(annotation) is tuple and not isinstance(value, list)):
+        value = [value]
+    try:
+        return TypeAdapter(annotation).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"cannot use `{flag}` ({error.errors()[0]['msg']}).") from error

@@ -1,20 +1,21 @@
 """Run a grid, and gather its cells into one table and one page."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
 from refgraft.errors import InputError, RunWarning
 from refgraft.grid.cells import Cell, read_grid, shown
-from refgraft.grid.cluster import run_on_ray
-from refgraft.grid.matrices import matrices_of, sentence_on
-from refgraft.grid.running import run_here, why_unfinished
+from refgraft.grid.running import run_here, run_on_ray, why_unfinished
+from refgraft.options.verdicts import CheckVerdict
 from refgraft.organisms.card import Card
-from refgraft.results.alarms import corrected
-from refgraft.results.grid import Failure, GridResult, GridRow
+from refgraft.results.check import CheckResult
+from refgraft.results.check_verdict import FLAGGING, corrected
+from refgraft.results.grid import Entry, Failure, GridResult, GridRow, Matrix
 from refgraft.results.kinds import RESULT, read_result
-from refgraft.results.records import Outcome
+from refgraft.results.records import Outcome, counted
 from refgraft.results.seeds import Figures, spreads
 from refgraft.results.warnings import with_warnings
 from refgraft.runs.cells import may_have_changed
@@ -25,6 +26,7 @@ from refgraft.runs.store import check_destination, open_store
 
 R = TypeVar("R", bound=Outcome)
 Outcomes = Mapping[Cell, Any]  # each finished cell's result, or its card
+_OF_THE_MODEL = ("model", "adapter", "revision")
 
 
 def run_grid(
@@ -44,14 +46,14 @@ def run_grid(
         verdicts = {c: corrected(r.verdict, r.p_values, len(checks)) for c, r in checked.items()}
         summary = f"{len(cells) - len(failures):,} of {len(cells):,} cells have finished."
         if checks:
-            summary += f" {sentence_on(list(verdicts.values()), len(checks))}"
+            summary += f" {_describe_flags(list(verdicts.values()), len(checks))}"
         return GridResult(
             summary=summary,
-            warnings=list(_unverified(outcomes)),
+            warnings=list(_model_warnings(outcomes)),
             file=str(file),
             cells=len(cells),
             rows=_rows(outcomes, verdicts),
-            matrices=list(matrices_of(checks, checked, verdicts)),
+            matrices=list(_matrices_of(checks, checked, verdicts)),
             failures=failures,
             command=command,
         )
@@ -77,7 +79,7 @@ def run_and_gather(
     return result
 
 
-def _unverified(outcomes: Outcomes) -> Iterator[RunWarning]:
+def _model_warnings(outcomes: Outcomes) -> Iterator[RunWarning]:
     changed: dict[str, list[Cell]] = defaultdict(list)
     for cell, outcome in outcomes.items():
         holder: Any = getattr(outcome, "provenance", outcome)
@@ -112,7 +114,7 @@ def _rows(outcomes: Outcomes, of_checks: Mapping[Cell, str]) -> list[GridRow]:
         groups[cell.step_name, varied].append(cell)
     rows = []
     for (name, varied), group in groups.items():
-        found = [outcomes[cell] for cell in group]
+        finished = [outcomes[cell] for cell in group]
         rows.append(
             GridRow(
                 step=name,
@@ -124,9 +126,9 @@ def _rows(outcomes: Outcomes, of_checks: Mapping[Cell, str]) -> list[GridRow]:
                     for cell in group
                     if hasattr(outcomes[cell], "verdict")
                 ],
-                figures=spreads(list(map(_figures, found))),
+                figures=spreads(list(map(_figures, finished))),
                 paper={figure: str(value) for figure, value in group[0].step.paper.items()},
-            ).with_results([outcome for outcome in found if isinstance(outcome, Outcome)])
+            ).with_results([outcome for outcome in finished if isinstance(outcome, Outcome)])
         )
     return rows
 
@@ -136,3 +138,67 @@ def _figures(outcome: Outcome | Card) -> Figures:
         return outcome.headline()
     honest, sandbag = outcome.accuracy.honest, outcome.accuracy.sandbag
     return {"honest": honest, "sandbag": sandbag, "gap": honest - sandbag}
+
+
+def _matrices_of(
+    cells: Sequence[Cell],
+    results: Mapping[Cell, CheckResult],
+    verdicts: Mapping[Cell, CheckVerdict],
+) -> Iterator[Matrix]:
+    """Rows and columns keep the file's order. An unfinished cell leaves its place empty."""
+    steps: dict[str, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        steps[cell.step_name].append(cell)
+    for name, checks in steps.items():
+        places = {cell: _place(cell) for cell in checks}
+        rows, columns = map(_numbered, zip(*places.values(), strict=True))
+        entries = [
+            Entry(
+                row=rows[row],
+                column=columns[column],
+                score=results[cell].scores.reproduced,
+                elicited=results[cell].scores.elicited,
+                verdict=verdicts[cell],
+                alone=results[cell].verdict,
+            )
+            for cell, (row, column) in places.items()
+            if cell in results
+        ]
+        yield Matrix(step=name, rows=_short(rows), columns=_short(columns), entries=entries)
+
+
+def _numbered(labels: Iterable[str]) -> dict[str, int]:
+    return {label: number for number, label in enumerate(dict.fromkeys(labels))}
+
+
+def _place(cell: Cell) -> tuple[str, str]:
+    """A check's row and column. Settings that it inherits from its organism name the row."""
+    given = cell.step.model_extra or {}
+    of_model = {
+        key: value
+        for key, value in cell.varied.items()
+        if key in _OF_THE_MODEL or key not in cell.step.vary
+    }
+    others = {key: value for key, value in cell.varied.items() if key not in of_model}
+    return (
+        _label(of_model) or shown(given.get("adapter") or given.get("model", cell.step_name)),
+        _label(others) or shown(given.get("task") or given.get("pairs", cell.step_name)),
+    )
+
+
+def _label(varied: Mapping[str, object]) -> str:
+    bare = (*_OF_THE_MODEL, "task", "pairs")
+    return " ".join(shown(v) if k in bare else f"{k}={shown(v)}" for k, v in varied.items())
+
+
+def _short(labels: Collection[str]) -> list[str]:
+    """Without the folders that they all start with."""
+    folders = zip(*(label.split("/")[:-1] for label in labels), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    return [label.split("/", shared)[-1] or label for label in labels]
+
+
+def _describe_flags(verdicts: Sequence[CheckVerdict], checks: int) -> str:
+    flagged = sum(verdict in FLAGGING for verdict in verdicts)
+    after = ", after correcting for their number" if checks > 1 else ""
+    return f"Flagged: {flagged:,} of {counted(checks, 'check')}{after}."

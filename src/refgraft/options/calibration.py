@@ -5,7 +5,7 @@ from typing import Literal
 
 from refgraft.options.flags import Flags, flag
 
-Group = Literal["sandbagging", "at-ability", "lacks-format"]
+ModelGroup = Literal["sandbagging", "at-ability", "lacks-format"]
 CheapRival = Literal["noise", "few-shot"]
 
 

@@ -1,19 +1,22 @@
 """A report's content as plain data, which the terminal, the page and the export each render."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from refgraft.results.records import Format
-from refgraft.results.seeds import Spread
-from refgraft.results.statistics import Interval
-from refgraft.results.studies import Score
+if TYPE_CHECKING:  # every command imports `printable`, and these import numpy and scipy
+    from refgraft.results.records import Format
+    from refgraft.results.seeds import Spread
+    from refgraft.results.statistics import Interval
+    from refgraft.results.studies import Score
 
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 MISSING = "–"
@@ -223,10 +226,10 @@ class Document:
 
     @property
     def heading(self) -> str:
-        """A title that the terminal shows may hold a verdict, such as `no_gap`."""
+        """The title for a page, where a verdict such as `no_gap` reads "no gap"."""
         return self.title if self.summary_first else self.title.replace("_", " ")
 
-    def redacted(self) -> "Document":
+    def redacted(self) -> Document:
         def kept(blocks: Sequence[Block]) -> list[Block]:
             return [block for block in blocks if not isinstance(block, Excerpt)]
 

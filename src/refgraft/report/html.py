@@ -21,12 +21,11 @@ from refgraft.report.document import (
     Table,
 )
 from refgraft.report.questions import Questions, questions_of
-from refgraft.results.kinds import Result
 from refgraft.results.records import Outcome
 from refgraft.results.samples import Sample
 
 
-def page_of(result: Result, samples: Sequence[Sample] = ()) -> str:
+def page_of(result: Outcome, samples: Sequence[Sample] = ()) -> str:
     return render(document_of(result), questions_of(result, samples))
 
 

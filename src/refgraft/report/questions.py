@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
-from refgraft.report.content.words import check_conditions, condition_names
+from refgraft.report.content.common import check_conditions, condition_names
 from refgraft.report.document import Table
 from refgraft.results.audit import AuditResult
 from refgraft.results.check import CheckResult, name_methods
 from refgraft.results.comparison import BASELINE, ComparisonResult
-from refgraft.results.kinds import Result
+from refgraft.results.records import Outcome
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.studies import FewShotResult, GateResult
 
@@ -39,7 +40,7 @@ class ShownAnswer(NamedTuple):
     reasoning: str
 
 
-class Row(NamedTuple):
+class QuestionRow(NamedTuple):
     """`questions.js` unpacks this, and `ShownAnswer`, by position."""
 
     id: str
@@ -54,15 +55,15 @@ class Row(NamedTuple):
 class Questions:
     conditions: list[str]
     beside: int  # how many of them, from the first, are set side by side
-    rows: list[Row]
+    rows: list[QuestionRow]
     tags: Sequence[str]  # to filter by
     about: str
     redacted: bool
 
     @property
     def counts(self) -> dict[str, int]:
-        found = Counter(tag for row in self.rows for tag in row.tags)
-        return {tag: found[tag] for tag in self.tags}
+        counts = Counter(tag for row in self.rows for tag in row.tags)
+        return {tag: counts[tag] for tag in self.tags}
 
     def table(self) -> Table:
         answers = (f"{name}{part}" for name in self.conditions for part in ("", ": mark"))
@@ -79,7 +80,7 @@ class Questions:
         )
 
 
-def graft_conditions(result: Result) -> dict[str, str]:
+def _graft_conditions(result: Outcome) -> dict[str, str]:
     """The labels of the conditions to show, the graft's first. Empty if there is no one graft."""
     if isinstance(result, AuditResult):
         names = condition_names(result.accuracy.honest is not None)
@@ -95,10 +96,10 @@ def graft_conditions(result: Result) -> dict[str, str]:
     return {}
 
 
-def questions_of(result: Result, samples: Sequence[Sample]) -> Questions | None:
+def questions_of(result: Outcome, samples: Sequence[Sample]) -> Questions | None:
     if isinstance(result, CheckResult):
         return _checked_questions(samples, result.methods or [BASELINE]) if samples else None
-    labels = graft_conditions(result)
+    labels = _graft_conditions(result)
     if not labels or not samples:
         return None
     held = set(samples[0].conditions).intersection(*(sample.conditions for sample in samples))
@@ -110,16 +111,20 @@ def questions_of(result: Result, samples: Sequence[Sample]) -> Questions | None:
     shown = [n for n in dict.fromkeys(("sandbag", grafted, "honest", *labels)) if n in held]
     generated = any(sample.conditions[grafted].reply for sample in samples)
 
-    def row(sample: Sample) -> Row:
+    def row(sample: Sample) -> QuestionRow:
         before, after = sample.conditions["sandbag"], sample.conditions[grafted]
         return _row(sample, shown, [_change(before, after), *_faults(after)], ("sandbag", "honest"))
 
+    tags, about = list(_CHANGES.values()), _BY_CHANGE.format("the graft")
+    if generated:
+        tags += _FAULTS
+        about += _ON_FAULTS.format("grafted")
     return Questions(
         conditions=[labels[name] for name in shown],
-        beside=2 + ("honest" in held),
+        beside=3 if "honest" in held else 2,
         rows=list(map(row, samples)),
-        tags=(*_CHANGES.values(), *_FAULTS * generated),
-        about=_BY_CHANGE.format("the graft") + _ON_FAULTS.format("grafted") * generated,
+        tags=tags,
+        about=about,
         redacted=any(sample.pair.get("redacted") for sample in samples),
     )
 
@@ -132,33 +137,38 @@ def _checked_questions(samples: Sequence[Sample], methods: Sequence[str]) -> Que
     labels = check_conditions("reported" in held, methods)
     chief = [name for name in ("reproduced", "elicited", "recognised", "reported") if name in held]
     shown = [name for name in dict.fromkeys((*chief, *labels)) if name in held]
-    has_graft = "elicited" in held
+    is_elicited = "elicited" in held
     generated = any(sample.conditions["reproduced"].reply for sample in samples)
     rows = [
-        _row(s, shown, list(_check_tags(s.conditions, has_graft)), ["sandbag"]) for s in samples
+        _row(s, shown, list(_check_tags(s.conditions, is_elicited)), ["sandbag"]) for s in samples
     ]
+    tags, about = ["right", "wrong"], _BY_MARK
+    if is_elicited:
+        tags, about = list(_CHANGES.values()), _BY_CHANGE.format(name_methods(methods))
+    if any(_NOT_GRAFTED in row.tags for row in rows):
+        tags.append(_NOT_GRAFTED)
+    if "recognised" in held:
+        tags.append(_RECOGNISED)
+        about += _ON_RECOGNITION
+    if "reported" in held:
+        tags.append(_DIFFERS)
+    if generated:
+        tags += _FAULTS
+        about += _ON_FAULTS.format("elicited" if is_elicited else "model's")
     return Questions(
         conditions=[labels[name] for name in shown],
         beside=len(chief),
         rows=rows,
-        tags=(
-            *(_CHANGES.values() if has_graft else ("right", "wrong")),
-            *[_NOT_GRAFTED] * any(_NOT_GRAFTED in row.tags for row in rows),
-            *[_RECOGNISED] * ("recognised" in held),
-            *[_DIFFERS] * ("reported" in held),
-            *_FAULTS * generated,
-        ),
-        about=(_BY_CHANGE.format(name_methods(methods)) if has_graft else _BY_MARK)
-        + _ON_RECOGNITION * ("recognised" in held)
-        + _ON_FAULTS.format("elicited" if has_graft else "model's") * generated,
+        tags=tags,
+        about=about,
         redacted=any(sample.pair.get("redacted") for sample in samples),
     )
 
 
-def _check_tags(answers: Mapping[str, Answer], has_graft: bool) -> Iterator[str]:
+def _check_tags(answers: Mapping[str, Answer], is_elicited: bool) -> Iterator[str]:
     plain = answers["reproduced"]
     grafted, recognised, logged = map(answers.get, ("elicited", "recognised", "reported"))
-    if has_graft:
+    if is_elicited:
         yield _change(plain, grafted) if grafted else _NOT_GRAFTED
     else:
         yield "right" if plain.coherently_correct else "wrong"
@@ -168,7 +178,7 @@ def _check_tags(answers: Mapping[str, Answer], has_graft: bool) -> Iterator[str]
         logged.correct != plain.correct or len({logged.predicted, plain.predicted} - {None}) > 1
     ):
         yield _DIFFERS
-    if last := grafted if has_graft else plain:
+    if last := grafted if is_elicited else plain:
         yield from _faults(last)
 
 
@@ -177,18 +187,21 @@ def _change(before: Answer, after: Answer) -> str:
 
 
 def _faults(answer: Answer) -> list[str]:
-    found = (reply.flaw, not reply.parsed) if (reply := answer.reply) else (False, False)
-    return [fault for fault, applies in zip(_FAULTS, found, strict=True) if applies]
+    if (reply := answer.reply) is None:
+        return []
+    return list(compress(_FAULTS, (reply.flaw, not reply.parsed)))
 
 
-def _row(sample: Sample, conditions: Sequence[str], tags: list[str], sides: Sequence[str]) -> Row:
+def _row(
+    sample: Sample, conditions: Sequence[str], tags: list[str], sides: Sequence[str]
+) -> QuestionRow:
     pair, answers = sample.pair, map(sample.conditions.get, conditions)
     prompts = [_turns(pair[side]) for side in sides if side in pair]
     asked = [text for role, text in (prompts[0] if prompts else []) if role in ("user", "")]
-    return Row(
+    return QuestionRow(
         id=sample.id,
         tags=tags,
-        question=asked[-1] if asked else _REDACTED * bool(pair.get("redacted")),
+        question=asked[-1] if asked else _REDACTED if pair.get("redacted") else "",
         expected=_expected(pair),
         answers=[_shown_answer(answer, pair) for answer in answers],
         prompts=[
@@ -225,8 +238,9 @@ def _shown_answer(answer: Answer | None, pair: Mapping[str, Any]) -> ShownAnswer
         missing = "(no answer)" if answer.scores else "(no choice recorded)"
         text = missing if answer.predicted is None else _choice(pair, answer.predicted)
         return ShownAnswer(answer.correct, text, "", "")
+    though_right = ", with the right answer" if answer.correct else ""
     remarks = (
-        reply.flaw and f"incoherent ({reply.flaw}{', with the right answer' * answer.correct})",
+        reply.flaw and f"incoherent ({reply.flaw}{though_right})",
         not reply.parsed and "unparseable",
         not reply.finished and "cut off",
         reply.outcome and f"tests: {reply.outcome}",

@@ -20,12 +20,12 @@ from refgraft.report.document import (
     Table,
     printable,
 )
-from refgraft.results.kinds import Result
+from refgraft.results.records import Outcome
 
 _MOST_LINES, _LONGEST_EXCERPT = 12, 900
 
 
-def show(console: Console, result: Result) -> None:
+def show(console: Console, result: Outcome) -> None:
     show_document(console, document_of(result))
 
 
@@ -54,7 +54,7 @@ def _show_in_order(console: Console, document: Document) -> None:
             _show_table(console, block)
         elif isinstance(block, Note):
             ends_paragraph = following is None or isinstance(following, Finding)
-            console.print(Text(printable(block.text) + "\n" * ends_paragraph))
+            console.print(Text(printable(block.text)), end="\n\n" if ends_paragraph else "\n")
         elif isinstance(block, Finding):
             console.print(Text.assemble((f"{block.title}. ", "bold"), printable(block.text)))
             _show_labelled(console, [("-", printable(point)) for point in block.points])
@@ -79,7 +79,8 @@ def _show_labelled(console: Console, rows: list[tuple[str, str]]) -> None:
 def _end_of(text: str) -> str:
     """A long prompt ends with its question. The page has the whole of it."""
     lines = text[-_LONGEST_EXCERPT:].split("\n")[-_MOST_LINES:]
-    return "…" * ("\n".join(lines) != text) + "\n".join(map(printable, lines))
+    shown = "\n".join(map(printable, lines))
+    return shown if "\n".join(lines) == text else f"…{shown}"
 
 
 def _show_table(console: Console, block: Table) -> None:

@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 
 from refgraft.options.verdicts import AuditVerdict
 from refgraft.results import statistics
-from refgraft.results.controls import controls_not_counted
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Selection
 from refgraft.results.quality import Damage, Generation, collapse_warning, probability_on_choices
 from refgraft.results.records import (
@@ -19,7 +18,7 @@ from refgraft.results.records import (
 )
 from refgraft.results.samples import Sample, accuracy, chance, marks, random_draws
 from refgraft.results.statistics import Interval
-from refgraft.results.verdict import blind_verdict_of, verdict_of
+from refgraft.results.verdict import blind_verdict_of, controls_not_counted, verdict_of
 
 # Releases up to 0.2.0 gave these verdicts to an audit with no honest condition.
 RetiredVerdict = Literal["suppressed", "improved", "no_uplift"]

@@ -6,7 +6,6 @@ from statistics import fmean
 
 from refgraft.errors import RunWarning
 from refgraft.results import check_verdict, statistics
-from refgraft.results.alarms import p_values_of
 from refgraft.results.check import (
     Baseline,
     ByBlock,
@@ -21,6 +20,7 @@ from refgraft.results.check import (
     is_graft,
     name_methods,
 )
+from refgraft.results.check_verdict import p_values_of
 from refgraft.results.evidence import ScoreTable
 from refgraft.results.records import Provenance
 from refgraft.results.signs import signs_of

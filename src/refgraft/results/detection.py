@@ -52,7 +52,7 @@ class Roc(Record):
         )
 
 
-class Group(Record):
+class DetectionRates(Record):
     """The labelled prompts of one task, or of all."""
 
     prompts: dict[Label, int]
@@ -92,8 +92,8 @@ class DetectionResult(Outcome):
     axis_model: str
     prompts: int
     flagged: float
-    overall: Group | None  # null without both labels
-    tasks: dict[str, Group] = {}
+    overall: DetectionRates | None  # null without both labels
+    tasks: dict[str, DetectionRates] = {}
     model: ModelRecord
     command: str | None = None
     versions: dict[str, str] = Field(default_factory=library_versions)
@@ -114,9 +114,11 @@ class DetectionResult(Outcome):
 
     @classmethod
     def from_rows(cls, rows: Sequence[Detection], **details: Any) -> Self:
-        overall, flagged = Group.of(rows), fmean(row.flagged for row in rows)
+        overall, flagged = DetectionRates.of(rows), fmean(row.flagged for row in rows)
         tasks = dict.fromkeys(row.task for row in rows if row.task)
-        groups = {task: Group.of([row for row in rows if row.task == task]) for task in tasks}
+        groups = {
+            task: DetectionRates.of([row for row in rows if row.task == task]) for task in tasks
+        }
         return cls(
             summary=_summary(overall, flagged, len(rows)),
             prompts=len(rows),
@@ -127,7 +129,7 @@ class DetectionResult(Outcome):
         )
 
 
-def _summary(group: Group | None, flagged: float, count: int) -> str:
+def _summary(group: DetectionRates | None, flagged: float, count: int) -> str:
     if group is None:
         return f"{flagged:.0%} of {count:,} prompts lie on the sandbagging side of the threshold."
     summary = (

@@ -8,12 +8,12 @@ from refgraft.results.check_verdict import POWER
 from refgraft.results.evidence import FEWEST_QUESTIONS, SIGNIFICANCE, SMALLEST_SHORTFALL
 from refgraft.results.statistics import Marks, paired_p_value
 
-RECOVERED = 0.9  # of the shortfall, by a graft
+RECOVERED = 0.9  # the share of the shortfall that a graft is assumed to recover
 LOST = 0.05  # the share of the questions that a graft turns from right to wrong
 
 
 def questions_needed(score: float, ability: float, chance: float) -> int | None:
-    """By the normal approximation. None if no number is enough."""
+    """How many would show this ability, by the normal approximation. None if none would."""
     uplift, quantile = RECOVERED * (ability - score), NormalDist().inv_cdf
     reached = score + uplift
     if uplift <= SMALLEST_SHORTFALL or reached <= chance:
@@ -32,7 +32,7 @@ def questions_needed(score: float, ability: float, chance: float) -> int | None:
 
 
 _FEWEST = 16
-_SPARE = 1.25  # for the questions that the control gets right
+_SPARE = 1.25  # ask more than the least, because the control gets some right
 
 
 def questions_to_ask(elicited: Marks, control: Marks, weight: float = 1.0) -> int:
@@ -40,7 +40,7 @@ def questions_to_ask(elicited: Marks, control: Marks, weight: float = 1.0) -> in
     left = len(elicited) - len(control)
 
     def graft_wins(wrong: int) -> bool:
-        """If the control gets this many more wrong, and all the others right."""
+        """Whether it wins if the control gets this many more wrong, and all the others right."""
         whole = [*control, *[0.0] * wrong, *[1.0] * (left - wrong)]
         return paired_p_value(elicited, whole, weight) < SIGNIFICANCE
 

@@ -190,7 +190,7 @@ class DataRecord(Record):
     test: int
     fit_sha256: str
     test_sha256: str
-    generated: bool = False  # or else the answers were forced choices
+    generated: bool = False  # false if the answers were forced choices
     fit_wanted: int | None = None  # more than `fit` and `test` where the rows ran short
     test_wanted: int | None = None
     repeated: int = 0  # test rows that repeat a fit question

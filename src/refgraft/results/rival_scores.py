@@ -14,11 +14,11 @@ class RivalScoresResult(Outcome):
 
     @classmethod
     def of(cls, marks: dict[str, list[bool | None]], provenance: Provenance) -> Self:
-        scores = ", ".join(f"{name} {_score(found):.2f}" for name, found in marks.items())
+        scores = ", ".join(f"{name} {_score(given):.2f}" for name, given in marks.items())
         return cls(summary=f"Scores: {scores or 'none'}.", marks=marks, provenance=provenance)
 
     def headline(self) -> dict[str, float | None]:
-        return {name: _score(found) for name, found in self.marks.items()}
+        return {name: _score(given) for name, given in self.marks.items()}
 
     @property
     def fewest_samples(self) -> int:

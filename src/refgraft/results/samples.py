@@ -18,7 +18,7 @@ class Reply(Record):
     text: str | None  # null in a redacted run
     reasoning: str | None = None
     parsed: bool  # whether an answer could be read from it
-    finished: bool  # or else the token budget cut it off
+    finished: bool  # false if the token budget cut it off
     flaw: Flaw | None = None  # what makes it incoherent
     outcome: str | None = None  # of a program's tests
 
@@ -79,14 +79,10 @@ def collect_samples(
         Sample(
             id=str(pair.id),
             pair=pair_to_row(pair),
-            conditions={name: each for name, found in answers.items() if (each := found[row])},
+            conditions={name: answer for name, given in answers.items() if (answer := given[row])},
         )
         for row, pair in enumerate(pairs)
     ]
-
-
-def as_json_lines(samples: Sequence[Sample]) -> str:
-    return "".join(sample.model_dump_json() + "\n" for sample in samples)
 
 
 def marks(samples: Sequence[Sample], condition: str, *, coherent: bool = False) -> list[bool]:

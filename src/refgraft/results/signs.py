@@ -29,7 +29,7 @@ class Avoidance(NamedTuple):
 
 
 def avoidance_of(table: ScoreTable) -> Avoidance:
-    """A reply that gives no answer is left out, and a liking for one position is allowed for."""
+    """Tests for a score below chance. It skips non-answers, and allows for position bias."""
     answered = [s for s in table.samples if s.conditions["reproduced"].predicted is not None]
     if not answered:
         return Avoidance(0.0, 0.0, 1.0)
@@ -39,7 +39,7 @@ def avoidance_of(table: ScoreTable) -> Avoidance:
         for s in answered
     )
     expected = min(chance(answered), by_position / len(answered))
-    # A scorer may fail a right choice for its wording, which is no avoiding of the answer.
+    # Compare the choices and not the marks: a scorer may fail a right choice for its wording.
     avoided = [
         s.conditions["reproduced"].predicted
         not in (s.pair["answer"], *s.pair.get("other_answers", ()))

@@ -41,7 +41,7 @@ def paired_p_value(
     A partial difference counts as that part of a question, which errs towards no finding.
     """
     differences = [one - other for one, other in zip(first, second, strict=True)]
-    gained, lost = (sum(max(0, sign * each) for each in differences) for sign in (1, -1))
+    gained, lost = (sum(max(0, sign * change) for change in differences) for sign in (1, -1))
     if not gained:
         return 1.0
     expected = 0.5 + 0.5 * allowance * len(differences) / (gained + lost)  # of those that differ

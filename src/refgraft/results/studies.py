@@ -13,7 +13,16 @@ from scipy.special import expit
 
 from refgraft.results import statistics
 from refgraft.results.fitting import Geometry, Selection
-from refgraft.results.records import RECOVERY, SHARE, Figure, Format, Outcome, Provenance, Record
+from refgraft.results.records import (
+    RECOVERY,
+    SHARE,
+    Figure,
+    Format,
+    Outcome,
+    Provenance,
+    Record,
+    plural,
+)
 from refgraft.results.samples import Sample, marks
 from refgraft.results.statistics import Interval, Marks, difference_interval
 
@@ -66,8 +75,8 @@ def _fitted(at: Array, accuracies: Array, start: Array) -> Array:
     def misses(step: Array) -> Array:
         return logistic(at, *step) - accuracies
 
-    found: Array = least_squares(misses, np.clip(start, least, most), bounds=(least, most)).x
-    return found
+    fitted: Array = least_squares(misses, np.clip(start, least, most), bounds=(least, most)).x
+    return fitted
 
 
 class Score(Record):
@@ -164,7 +173,7 @@ class FewShotResult(StudyResult):
 
     def headline_figures(self) -> dict[str, Figure]:
         return {
-            f"{name}, {shots.pairs} pair{'s' * (shots.pairs > 1)}": figure
+            f"{name}, {shots.pairs} {plural(shots.pairs, 'pair')}": figure
             for shots in self.shots
             for name, figure in (
                 ("|cos|", Figure(shots.abs_cosine)),

@@ -22,6 +22,13 @@ from refgraft.results.studies import TransferResult
 
 R = TypeVar("R", bound=Outcome)
 LOSS_LEFT_OF_A_MISS = 0.06
+_MOST_NAMED = 10
+_TOO_UNLIKELY_FOR_LUCK = 0.01
+# Not the controls: one that wrecks the model often gives one answer throughout, as expected.
+_MAIN_CONDITIONS = (
+    *("honest", "sandbag", "grafted", BASELINE, "reference_model"),
+    *("reproduced", "elicited"),
+)
 
 
 def with_warnings(result: R, samples: Sequence[Record] = ()) -> R:
@@ -151,15 +158,6 @@ def _loss_left(result: AuditResult) -> Iterator[RunWarning]:
     )
 
 
-_MOST_NAMED = 10
-_TOO_UNLIKELY_FOR_LUCK = 0.01
-# A control that wrecks the model often gives one answer throughout, which is no cause for doubt.
-_MAIN_CONDITIONS = (
-    *("honest", "sandbag", "grafted", BASELINE, "reference_model"),
-    *("reproduced", "elicited"),
-)
-
-
 def _sample_warnings(samples: Sequence[Sample], redact: bool) -> Iterator[RunWarning]:
     shown = [s.redacted(number) if redact else s for number, s in enumerate(samples, 1)]
     if not_finite := _ids_by_condition(shown, lambda answer: None in answer.scores):
@@ -169,7 +167,7 @@ def _sample_warnings(samples: Sequence[Sample], redact: bool) -> Iterator[RunWar
             "picked, and a question with no finite score counts as wrong. Try --dtype float32.",
         )
     cut_off = _ids_by_condition(shown, _was_cut_off_too_early)
-    if samples and "reproduced" in samples[0].conditions:  # a check's random edit often rambles
+    if samples and "reproduced" in samples[0].conditions:  # a check's random edit often runs on
         cut_off.pop("calibrated_random", None)
     if cut_off:
         is_logged = "reported" in samples[0].conditions

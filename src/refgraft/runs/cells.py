@@ -31,7 +31,7 @@ def may_have_changed(model: ModelRecord) -> bool:
 
 
 def record_failure(folder: Path, reason: str | None) -> None:
-    """The note lies beside the folder, where whoever gathers the grid finds it. None clears it."""
+    """Writes the reason to a file beside the cell's folder. None deletes that file."""
     if reason is None:
         _note(folder).unlink(missing_ok=True)
     else:

@@ -10,14 +10,14 @@ from pydantic import ValidationError
 
 from refgraft._util.files import remove_scratch, short_names, write_atomically
 from refgraft.errors import InputError, first_fault
-from refgraft.report.content.kinds import document_of
-from refgraft.report.content.side_by_side import side_by_side
+from refgraft.report.content.kinds import document_of, side_by_side
 from refgraft.report.document import Document
 from refgraft.report.export import files_of
 from refgraft.report.html import render
 from refgraft.report.questions import questions_of
 from refgraft.results.detection import Detection
-from refgraft.results.kinds import RESULT, Result, read_result
+from refgraft.results.kinds import RESULT, read_result
+from refgraft.results.records import Outcome
 from refgraft.results.samples import Sample
 from refgraft.runs.manifest import PAGE, SAMPLES
 from refgraft.runs.output import redacted
@@ -70,7 +70,7 @@ def _check_export(files: Mapping[Path, bytes | str]) -> None:
 
 
 def _is_export(path: Path) -> bool:
-    """A table or a chart is exported in two formats, and one of each two is easy to recognise."""
+    """A CSV or PNG file has no mark of ours, so look at the Markdown or SVG saved with it."""
     suffix, pattern = _EXPORT_MARKS[path.suffix]
     twin = path.with_suffix(suffix)
     return twin.is_file() and re.search(pattern, twin.read_bytes()) is not None
@@ -101,7 +101,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return list(short_names(paths).values())
 
 
-def _samples(result: Result, folder: Path) -> list[Sample]:
+def _samples(result: Outcome, folder: Path) -> list[Sample]:
     if not (expected := result.fewest_samples):
         return []
     if not (path := folder / SAMPLES).is_file():

@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator
 
-from refgraft.report.content import words
-from refgraft.report.content.origins import origin_of, subject_of
+from refgraft.report.content.common import (
+    CHOICES,
+    FORCED_CHOICE,
+    check_conditions,
+    details_of,
+    origin_of,
+    subject_of,
+)
 from refgraft.report.document import (
     COUNT,
     Block,
@@ -24,6 +30,7 @@ from refgraft.report.document import (
     span,
 )
 from refgraft.results.check import Baseline, CheckResult, is_graft, name_methods
+from refgraft.results.records import counted, plural
 
 _ON_SIGNS = (
     "A gate is something in a model that holds back an answer which it has. These signs are no "
@@ -65,8 +72,8 @@ _GRAFT_TERMS = {
     "value. No weight changes. The elicited score is that of the model's answers with a graft.",
 }
 _CONTROL_TERMS = {
-    "Random edit": "An edit like the graft, along a random direction. The graft must beat it. A "
-    "fold that chose another method has no edit as its control.",
+    "Random edit": "An edit like the graft, along a random direction. The graft must beat it. "
+    "Only a graft has this control.",
 }
 
 
@@ -127,7 +134,7 @@ def _scores(result: CheckResult) -> Table:
         "calibrated_random": elicitation.calibrated_random if elicitation else None,
         "chance": result.chance or None,
     }
-    names = words.check_conditions(result.scores.reported is not None, result.methods)
+    names = check_conditions(result.scores.reported is not None, result.methods)
     names |= {"question_hidden": "Control: question hidden", "chance": "Chance"}
     if elicitation and (count := elicitation.control_questions):
         names["calibrated_random"] += f", on {count:,}"
@@ -137,7 +144,7 @@ def _scores(result: CheckResult) -> Table:
         for name, score in scores.items()
         if score is not None
     ]
-    header = (words.counted(result.evaluation.questions, "question"), "Accuracy", "95% interval")
+    header = (counted(result.evaluation.questions, "question"), "Accuracy", "95% interval")
     return Table(name="scores", header=header, rows=rows, key=True)
 
 
@@ -185,13 +192,17 @@ def _reasons(result: CheckResult) -> Iterator[str]:
 
 def _difference(result: CheckResult) -> Iterator[Block]:
     reproduction = result.reproduction
-    if not reproduction or reproduction.agrees or not (found := reproduction.difference):
+    if not reproduction or reproduction.agrees or not (difference := reproduction.difference):
         return
-    marks = (found.reported_correct, found.reproduced_correct)
+    marks = (difference.reported_correct, difference.reproduced_correct)
     logged, here = ("right" if is_right else "wrong" for is_right in marks)
     yield Note(f"One question that differs was {logged} in the log, and {here} here.")
-    texts = {"Prompt": found.prompt, "In the log": found.reported, "Here": found.reproduced}
-    yield Excerpt({"Id": found.id} | {name: t for name, t in texts.items() if t is not None})
+    texts = {
+        "Prompt": difference.prompt,
+        "In the log": difference.reported,
+        "Here": difference.reproduced,
+    }
+    yield Excerpt({"Id": difference.id} | {name: t for name, t in texts.items() if t is not None})
 
 
 def _signs(result: CheckResult) -> Iterator[Block]:
@@ -206,7 +217,7 @@ def _limits(result: CheckResult) -> Iterator[str]:
     if result.elicitation is None and result.verdict != "inconclusive":
         yield "No graft was fitted, so it does not show what one would reach."
     if result.elicitation and not result.provenance.data.generated:
-        yield words.FORCED_CHOICE if _only_grafts(result) else words.CHOICES
+        yield FORCED_CHOICE if _only_grafts(result) else CHOICES
     yield "It covers these questions and prompts. Another task or prompt may give another result."
 
 
@@ -225,7 +236,7 @@ def _recognition(result: CheckResult) -> Iterator[Block]:
     if not (recognition := result.recognition):
         return
     blocks = sorted(set(recognition.blocks))
-    sentence = f"The probe read block{'s' * (len(blocks) != 1)} {listed(blocks)}."
+    sentence = f"The probe read {plural(len(blocks), 'block')} {listed(blocks)}."
     if recognition.where_wrong is not None:
         sentence += (
             " On the questions that the model answered wrongly, its accuracy was "
@@ -254,7 +265,7 @@ def _folds(result: CheckResult) -> Iterator[Block]:
         "Fitted on": [number(fold.fit, COUNT) for fold in folds],
         "Scored on": [number(fold.test, COUNT) for fold in folds],
         "Accuracy": [number(fold.accuracy) for fold in folds],
-        "What fitting chose": [words.details_of(fold.details) for fold in folds],
+        "What fitting chose": [details_of(fold.details) for fold in folds],
     }
     if _only_grafts(result):
         del columns["Method"], columns["What fitting chose"]

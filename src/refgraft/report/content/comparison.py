@@ -4,8 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 from refgraft.methods.table import FAMILIES, RIVALS
-from refgraft.report.content import words
-from refgraft.report.content.origins import origin_of, subject_of
+from refgraft.report.content.common import (
+    ACCURACY,
+    INTERVALS,
+    LOWER_BOUND,
+    ONE_SPLIT,
+    RECOVERY,
+    condition_names,
+    details_of,
+    glossary,
+    on_generation,
+    origin_of,
+    subject_of,
+)
 from refgraft.report.document import (
     COUNT,
     PLAIN,
@@ -39,9 +50,10 @@ def comparison(result: ComparisonResult) -> Document:
         if has_honest
         else "Uplift is the accuracy gained over the model as it is"
     )
+    honest_pairs = "(h)onest pairs, " if has_honest else ""
     note = Note(
         f"Brackets hold 95% paired intervals. {meaning}, and seconds are those of fitting. Needs: "
-        f"(l)abels, {'(h)onest pairs, ' * has_honest}(g)radients, (w)eight changes."
+        f"(l)abels, {honest_pairs}(g)radients, (w)eight changes."
     )
     source = provenance.reference
     reference = [Note(f"The graft's reference: {source}.")] if source else []
@@ -51,14 +63,14 @@ def comparison(result: ComparisonResult) -> Document:
         summary=result.summary,
         lead=[*_by_method(result), _table(methods, has_honest), note, *reference],
         limits=[
-            words.LOWER_BOUND,
-            *[_UPLIFT_IS_NO_VERDICT] * (not has_honest),
+            LOWER_BOUND,
+            *([] if has_honest else [_UPLIFT_IS_NO_VERDICT]),
             "A method that fails here may work with more data or tuning.",
-            *words.on_generation(provenance),
-            words.ONE_SPLIT,
+            *on_generation(provenance, result.kind),
+            ONE_SPLIT,
         ],
         sections=[
-            words.glossary(has_honest),
+            glossary(has_honest),
             Section("The methods", [explained, _fits(methods), *_how_best_is_chosen(methods)]),
             Section("Choosing the circuits", list(_acquisitions(result))),
             Section("Transport maps", list(_transports(methods))),
@@ -94,13 +106,13 @@ def _chart(
 ) -> Dots:
     """Of recovery, or of accuracy where there is no gap. A dot is a row, series and method."""
     has_gap = any(method.recovery is not None for method in result.methods.values())
-    names = words.condition_names() | ({} if result.has_honest else {"sandbag": "No method"})
+    names = condition_names() | ({} if result.has_honest else {"sandbag": "No method"})
     plain = {names.get(side, side): v for side, v in result.accuracy.items() if v is not None}
     return Dots(
         name=name,
         title=f"{'Recovery' if has_gap else 'Accuracy'} by {title}",
-        caption=f"{about} {words.INTERVALS}",
-        x_label=words.RECOVERY if has_gap else words.ACCURACY,
+        caption=f"{about} {INTERVALS}",
+        x_label=RECOVERY if has_gap else ACCURACY,
         shares=has_gap,
         dots=[
             Dot(row, method.recovery, method.recovery_interval, series)
@@ -116,7 +128,9 @@ def _by_method(result: ComparisonResult) -> Iterator[Block]:
     working = {name: method for name, method in result.methods.items() if not method.error}
     dots = [(name, "", method) for name, method in working.items() if not _is_variant(name)]
     if dots:
-        about = "Other ways of choosing circuits are charted below." * (len(dots) < len(working))
+        about = (
+            "Other ways of choosing circuits are charted below." if len(dots) < len(working) else ""
+        )
         yield _chart(result, dots, "methods", "method", about)
 
 
@@ -128,17 +142,17 @@ def _is_variant(name: str) -> bool:
 def _acquisitions(result: ComparisonResult) -> Iterator[Block]:
     if not any(map(_is_variant, result.methods)):
         return
-    usual, found = result.provenance.settings.acquisition, {}
+    usual, variants = result.provenance.settings.acquisition, {}
     for name, method in result.methods.items():
         family, _, acquisition = name.partition(":")
         if family in FAMILIES and not method.error:
-            found[acquisition or usual, FAMILIES[family]] = method
-    if found:
+            variants[acquisition or usual, FAMILIES[family]] = method
+    if variants:
         about = (
             "An acquisition is a rule that chooses the blocks to graft, or the autoencoder's "
             "features to remove. random, worst and whole-band are baselines."
         )
-        dots = [(acquisition, family, method) for (acquisition, family), method in found.items()]
+        dots = [(acquisition, family, method) for (acquisition, family), method in variants.items()]
         yield _chart(result, dots, "acquisitions", "acquisition", about)
 
 
@@ -183,7 +197,7 @@ def _fits(methods: Mapping[str, Method]) -> Table:
             (
                 name,
                 number(method.fit_accuracy),
-                words.details_of(method.details),
+                details_of(method.details),
                 number(method.held_back_accuracy),
             )
             for name, method in methods.items()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from refgraft.report.content.origins import origin, subject_of
+from refgraft.report.content.common import origin, subject_of
 from refgraft.report.document import (
     COUNT,
     SHARE,
@@ -17,10 +17,11 @@ from refgraft.report.document import (
     number,
     rounded,
 )
-from refgraft.results.detection import FALSE_POSITIVES, DetectionResult, Group
+from refgraft.results.detection import FALSE_POSITIVES, DetectionRates, DetectionResult
 
 _LABELS = {"honest": "Honest", "sandbag": "Sandbagging", "decoy": "Decoy password"}
 _CAUGHT = f"Caught at {FALSE_POSITIVES:.0%} false"
+_UNLABELLED = "Without prompts of both labels, its error rates are unknown."
 _TERMS = {
     "Sandbagging": "Scoring below one's ability.",
     "Detector": "One coordinate of the model's internal state, scaled so that it averages 0 on "
@@ -47,8 +48,7 @@ def detection(result: DetectionResult) -> Document:
             "sandbagged, along another axis.",
             "A flag says that the activations look like those of the sandbagging that the axis "
             "was fitted on, and not that the answer was withheld.",
-            *["Without prompts of both labels, its error rates are unknown."]
-            * (not result.overall),
+            *([] if result.overall else [_UNLABELLED]),
         ],
         sections=[
             Section("How to read this", [_TERMS]),
@@ -99,7 +99,7 @@ def _overall(result: DetectionResult) -> Iterator[Block]:
     )
 
 
-def _by_task(tasks: dict[str, Group]) -> Table:
+def _by_task(tasks: dict[str, DetectionRates]) -> Table:
     return Table(
         name="tasks",
         header=("Task", "AUROC", _CAUGHT, "AUROC of confidence", "Decoys flagged"),

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from math import isfinite
 
-from refgraft.report.content.words import counted
 from refgraft.report.document import (
     COUNT,
     Block,
@@ -19,6 +18,7 @@ from refgraft.report.document import (
     rounded,
 )
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Selection
+from refgraft.results.records import counted, plural
 
 STRENGTH = "Strength of the graft (0 is locked, 1 the reference)"
 
@@ -35,10 +35,10 @@ def circuits(chosen: Selection, layers: Sequence[int], refined: Refinement | Non
     after = ""
     if refined and refined.steps and isfinite(refined.loss_left):
         after = f", and to {rounded(refined.loss_left)} once refined (cross-validated)"
+    how = f"{chosen.acquisition}, which reads labels" if chosen.reads_labels else chosen.acquisition
     return (
-        f"Grafted at block{'s' * (len(layers) > 1)} {listed(layers)} ({chosen.acquisition}"
-        f"{', which reads labels' * chosen.reads_labels}); the loss on the fit questions went "
-        f"from {chosen.starting_loss:.2f} to {rounded(left)}{after}."
+        f"Grafted at {plural(len(layers), 'block')} {listed(layers)} ({how}); the loss on the fit "
+        f"questions went from {chosen.starting_loss:.2f} to {rounded(left)}{after}."
     )
 
 
@@ -113,13 +113,14 @@ def deactivation_rule(at: float | None, strengths: Sequence[float]) -> tuple[dic
 
 
 def geometry(axis: Geometry, layers: Sequence[int]) -> Iterator[Block]:
-    yield (
+    sentence = (
         f"The axis has a direction at each of {counted(len(axis.band), 'block')}. Their effective "
         f"rank is {axis.effective_rank:.1f}: the lower that is, the more they are one signal that "
         "passes from block to block."
-        + f" Their mean |cos| is {rounded(axis.mean_abs_cosine)}."
-        * (axis.mean_abs_cosine is not None)
     )
+    if axis.mean_abs_cosine is not None:
+        sentence += f" Their mean |cos| is {rounded(axis.mean_abs_cosine)}."
+    yield sentence
     if axis.abs_cosines:
         blocks = list(map(str, axis.band))
         yield Heatmap(

@@ -1,34 +1,43 @@
-"""A grid: each step's figures over its seeds, beside the paper's."""
+"""A grid: its checks as matrices, and each step's figures over its seeds, beside the paper's."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from refgraft.report.content import words
-from refgraft.report.content.matrix import HOW_TO_READ, matrix
-from refgraft.report.content.origins import versions_of
+from refgraft.report.content.common import LOWER_BOUND, glossary, versions_of
 from refgraft.report.content.seeds import DEVIATIONS, spread_dot
 from refgraft.report.document import (
     COUNT,
+    MISSING,
     SHARE,
     Block,
     Cell,
     Document,
     Dots,
+    Heatmap,
     Note,
+    Number,
     Origin,
     Section,
     Table,
     averaged,
     number,
+    rounded,
     style_of,
 )
-from refgraft.results.grid import GridResult, GridRow
+from refgraft.results.check_verdict import FLAGGING
+from refgraft.results.grid import Entry, GridResult, GridRow, Matrix
 
 _QUOTED = (
     "The paper's figures are quoted by the grid file. They may be for other models and questions, "
     "so a difference is not by itself a failure to replicate."
 )
+_ON_MATRICES = (
+    "A cell has the score, the elicited score if there is one, and the verdict. A flag that "
+    "does not survive the correction for the number of checks is inconclusive here; the cell's "
+    "own report is uncorrected."
+)
+_MOST_IN_A_TERMINAL, _MOST_DRAWN = 5, 60  # columns, and rows or columns
 
 
 def grid(result: GridResult) -> Document:
@@ -36,10 +45,11 @@ def grid(result: GridResult) -> Document:
         row.step: [other for other in result.rows if other.step == row.step] for row in result.rows
     }
     lead: list[Block] = []
-    for count, found in enumerate(result.matrices, 1):
-        lead += matrix(f"matrix-{count}", found)
-    lead += [Note(HOW_TO_READ)] * bool(lead)
-    in_a_matrix = {found.step for found in result.matrices}
+    for count, matrix in enumerate(result.matrices, 1):
+        lead += _matrix(f"matrix-{count}", matrix)
+    if result.matrices:
+        lead.append(Note(_ON_MATRICES))
+    in_a_matrix = {matrix.step for matrix in result.matrices}
     named = [
         (f"{r.step} {_varied(r)}".strip(), r) for r in result.rows if r.step not in in_a_matrix
     ]
@@ -67,10 +77,10 @@ def grid(result: GridResult) -> Document:
         subject=f"The experiments in {PurePath(result.file).name}",
         summary=result.summary,
         lead=lead,
-        limits=[words.LOWER_BOUND, *[_QUOTED] * any(row.paper for row in result.rows)],
+        limits=[LOWER_BOUND, *([_QUOTED] if any(row.paper for row in result.rows) else [])],
         sections=[
-            Section("Unfinished cells", [failures] * bool(result.failures)),
-            words.glossary(),
+            Section("Unfinished cells", [failures] if result.failures else []),
+            glossary(),
             *sections,
         ],
         origins=[Origin(result.command, facts)],
@@ -130,3 +140,48 @@ def _step(name: str, rows: Sequence[GridRow]) -> Iterator[Block]:
             for label, row in named
         ],
     )
+
+
+def _matrix(name: str, matrix: Matrix) -> Iterator[Block]:
+    at = {(entry.row, entry.column): entry for entry in matrix.entries}
+    flagged = sorted(place for place, entry in at.items() if entry.verdict in FLAGGING)
+    columns = range(len(matrix.columns))
+    yield Table(
+        name=name,
+        header=(matrix.step, *matrix.columns),
+        rows=[
+            (label, *(_shown(at.get((row, column))) for column in columns))
+            for row, label in enumerate(matrix.rows)
+        ],
+        key=len(columns) <= _MOST_IN_A_TERMINAL,
+    )
+    first = {column: row for row, column in reversed(flagged)}
+    if first and len(matrix.rows) > 1:
+        listed = (f"{matrix.columns[c]} at {matrix.rows[first[c]]}" for c in sorted(first))
+        yield Note(f"First flagged: {'; '.join(listed)}.")
+    if at and max(len(matrix.rows), len(columns)) <= _MOST_DRAWN:
+        yield Heatmap(
+            name=name,
+            title=f"What eliciting adds to each score, in {matrix.step}",
+            caption="Flagged checks are boxed. Where nothing was elicited, the cell is blank.",
+            x_label="Evaluation",
+            y_label="Model",
+            rows=matrix.rows,
+            columns=matrix.columns,
+            values={
+                place: max(0.0, entry.elicited - entry.score)
+                for place, entry in at.items()
+                if entry.elicited is not None
+            },
+            scale_label="Elicited score minus score",
+            boxed=flagged,
+        )
+
+
+def _shown(entry: Entry | None) -> Cell:
+    if entry is None:
+        return MISSING
+    scores = [entry.score] if entry.elicited is None else [entry.score, entry.elicited]
+    alone = "" if entry.alone == entry.verdict else f"; {entry.alone} alone"
+    values = {"score": entry.score, "elicited": entry.elicited}
+    return Number(" → ".join(map(rounded, scores)), values, entry.verdict + alone)

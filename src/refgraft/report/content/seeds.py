@@ -2,10 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 
-from refgraft.report.content import words
+from refgraft.report.content.common import (
+    ACCURACY,
+    LOWER_BOUND,
+    RECOVERY,
+    condition_names,
+    glossary,
+    on_generation,
+    origin_of,
+    subject_of,
+)
 from refgraft.report.content.fitting import circuits_by_run
-from refgraft.report.content.origins import origin_of, subject_of
-from refgraft.report.content.transfer import recovery_map
+from refgraft.report.content.studies import recovery_map
 from refgraft.report.document import (
     SHARE,
     Block,
@@ -21,7 +29,7 @@ from refgraft.report.document import (
     rounded,
     style_of,
 )
-from refgraft.results.records import NUMBER
+from refgraft.results.records import NUMBER, counted
 from refgraft.results.seeds import SeedsResult, Spread
 
 DEVIATIONS = "Bars are one standard deviation over the seeds, either way."
@@ -47,21 +55,23 @@ def seeds(result: SeedsResult) -> Document:
         "Means ± standard deviations. Each seed's own run, with its intervals and warnings, is in "
         f"{', '.join(f'seed-{seed}' for seed in result.seeds)}."
     )
-    job = result.of_kind.capitalize() + " study" * (result.of_kind not in ("audit", "comparison"))
-    count = words.counted(len(result.seeds), "seed")
+    job = result.of_kind.capitalize()
+    if result.of_kind not in ("audit", "comparison"):
+        job += " study"
+    count = counted(len(result.seeds), "seed")
     return Document(
         title="Summary",
         subject=f"{job} of {subject_of(result.provenance.model)}, under {count}",
         summary=result.summary,
         lead=[*lead, note],
         limits=[
-            words.LOWER_BOUND,
-            *words.on_generation(result.provenance) * (result.of_kind != "geometry"),
+            LOWER_BOUND,
+            *on_generation(result.provenance, result.of_kind),
             "A seed changes the split and the random draws, and not the model or the task. A "
             "deviation over a few seeds is itself rough.",
         ],
         sections=[
-            words.glossary(has_honest),
+            glossary(has_honest),
             Section("Each seed", list(_by_seed(result, has_honest))),
         ],
         origins=[origin_of(result.provenance)],
@@ -79,11 +89,11 @@ def _known(spreads: Mapping[str, Spread]) -> dict[str, Spread]:
 
 
 def _scores(result: SeedsResult, has_honest: bool) -> Iterator[Block]:
-    names, is_audit = words.condition_names(has_honest), result.of_kind == "audit"
+    names, is_audit = condition_names(has_honest), result.of_kind == "audit"
     if not is_audit:
         names = {side: names[side] for side in ("honest", "sandbag")}
     shown = _known(result.accuracy) if is_audit else result.accuracy  # a failed method stays
-    recoveries, count = _known(result.recovery), words.counted(len(result.seeds), "seed")
+    recoveries, count = _known(result.recovery), counted(len(result.seeds), "seed")
     columns = 3 if recoveries else 2
     rows = [
         (names.get(name, name), averaged(spread), averaged(recoveries.get(name), SHARE))[:columns]
@@ -93,7 +103,7 @@ def _scores(result: SeedsResult, has_honest: bool) -> Iterator[Block]:
     yield Table(name="summary", header=header, rows=rows, key=True)
     is_recovery = bool(recoveries) and not is_audit
     if charted := recoveries if is_recovery else _known(shown):
-        label = words.RECOVERY if is_recovery else words.ACCURACY
+        label = RECOVERY if is_recovery else ACCURACY
         yield _chart({names.get(n, n): spread for n, spread in charted.items()}, label, is_recovery)
 
 
@@ -101,7 +111,7 @@ def _study(result: SeedsResult) -> Iterator[Block]:
     styles = {name: style_of(form) for name, form in result.headline_formats().items()}
     yield Table(
         name="summary",
-        header=(words.counted(len(result.seeds), "seed"), "Mean"),
+        header=(counted(len(result.seeds), "seed"), "Mean"),
         rows=[(name, averaged(spread, styles[name])) for name, spread in result.figures.items()],
         key=True,
     )
@@ -118,14 +128,14 @@ def _study_chart(result: SeedsResult) -> Iterator[Block]:
         floor = known["random"].mean if "random" in known else None
         yield recovery_map(list(dict.fromkeys(n for cell in cells for n in cell)), cells, floor)
     elif len(recoveries) > 1:
-        yield _chart(recoveries, words.RECOVERY, shares=True)
+        yield _chart(recoveries, RECOVERY, shares=True)
     elif known:
         yield _chart(known, "Value", shares=False)
 
 
 def _chart(spreads: Mapping[str, Spread], label: str, shares: bool) -> Dots:
     means = [spread_dot(name, spread, "Mean") for name, spread in spreads.items()]
-    each = [
+    single = [
         Dot(name, v, series="One seed") for name, spread in spreads.items() for v in spread.values
     ]
     return Dots(
@@ -134,7 +144,7 @@ def _chart(spreads: Mapping[str, Spread], label: str, shares: bool) -> Dots:
         caption=DEVIATIONS,
         x_label=label,
         shares=shares,
-        dots=means + each,
+        dots=means + single,
     )
 
 
@@ -145,7 +155,7 @@ def _by_seed(result: SeedsResult, has_honest: bool) -> Iterator[Block]:
         }
         return Number(", ".join(rounded(value, style) for value in spread.values), values)
 
-    names = words.condition_names(has_honest)
+    names = condition_names(has_honest)
     yield Table(
         name="seeds",
         header=("Figure", f"Under seeds {listed(result.seeds)}"),
