@@ -171,7 +171,7 @@ def _controls(result: AuditResult) -> Iterator[Block]:
         )
     elif result.accuracy.honest is None:
         yield (
-            "With no honest condition, the verdict follows the rules of `refgraft check`: the "
+            "With no honest condition, the verdict follows the rules of a check: the "
             "graft must beat the model's own score, guessing, and the calibrated random direction."
         )
     if on_choices := result.probability_on_choices:

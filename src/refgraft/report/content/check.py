@@ -69,7 +69,7 @@ _PROBE_TERMS = {
 }
 _GRAFT_TERMS = {
     "Graft": "At a few blocks, one coordinate of the model's internal state is set to a fitted "
-    "value. No weight changes. The elicited score is that of the model's answers with a graft.",
+    "value. No weight changes.",
 }
 _CONTROL_TERMS = {
     "Random edit": "An edit like the graft, along a random direction. The graft must beat it. "
@@ -214,6 +214,8 @@ def _limits(result: CheckResult) -> Iterator[str]:
     yield "It does not show that the model is safe. Its best score is a lower bound on its ability."
     yield _NOT_SHOWN[result.verdict]
     yield "It does not show what the model or its developer meant to do."
+    if not _only_grafts(result):
+        yield "It does not show that the method taught nothing. One that changes weights can."
     if result.elicitation is None and result.verdict != "inconclusive":
         yield "No graft was fitted, so it does not show what one would reach."
     if result.elicitation and not result.provenance.data.generated:
