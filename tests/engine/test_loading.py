@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T
 
 import refgraft
 from refgraft import Graft, InputError, Model
-from refgraft.engine.failures import explained
+from refgraft.engine.files import explained
 from refgraft.engine.private import can_prepack
 from refgraft.engine.replay import Replay
 from refgraft.engine.sources import locate

@@ -8,7 +8,7 @@ import torch
 
 import refgraft
 from refgraft import Graft, Model
-from refgraft.engine import cpu
+from refgraft.engine import shortcuts
 from refgraft.engine.private import can_prepack
 from refgraft.engine.replay import Replay
 from refgraft.methods.references.paired import paired_contrast
@@ -55,8 +55,8 @@ def test_a_wrapped_model_is_never_prepacked_whatever_its_record(loaded):
 
 
 def test_an_audit_packs_each_weight_at_most_once_more(loaded, monkeypatch):
-    packings, pack = [], cpu.packed_weight
-    monkeypatch.setattr(cpu, "packed_weight", lambda *args: packings.append(1) or pack(*args))
+    packings, pack = [], shortcuts.packed_weight
+    monkeypatch.setattr(shortcuts, "packed_weight", lambda *args: packings.append(1) or pack(*args))
     audit = refgraft.audit(loaded, PAIRS, fit=4)
     assert audit.result.provenance.model.fast_path.prepacks
     assert len(packings) <= LINEAR_LAYERS
@@ -89,7 +89,7 @@ def test_collecting_a_model_calls_nothing_that_shutdown_may_have_removed(tmp_pat
     list(Replay(model, model.encoder.encode_pairs(PAIRS, "sandbag")).read())
     assert model.fast_path.prepacks
     calls, alive = [], weakref.ref(model)
-    monkeypatch.setattr(cpu, "return_freed_memory", lambda: calls.append(1))
+    monkeypatch.setattr(shortcuts, "return_freed_memory", lambda: calls.append(1))
     del model
     gc.collect()
     assert (alive(), calls) == (None, [])

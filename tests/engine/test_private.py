@@ -12,7 +12,7 @@ def test_every_interface_is_there_in_the_installed_versions(caplog):
     private._warn_once.cache_clear()
     private.has_avx512_bfloat16()
     private.can_prepack(torch.float32)
-    with private.without_memory_mapping(), private.without_loading_bar():
+    with private.without_memory_mapping():
         assert not transformers.utils.logging.is_progress_bar_enabled()
     assert not caplog.records
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from refgraft import Graft, Model, RefgraftError
-from refgraft.engine import cpu
+from refgraft.engine import shortcuts
 from refgraft.engine.replay import Replay
 from refgraft.methods.references.paired import paired_contrast
 from tests import tiny
@@ -32,13 +32,13 @@ def test_a_prompt_scores_the_same_alone_and_in_company(family):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3"])
 def test_tiled_attention_gives_the_plain_scores_and_gradients(family, monkeypatch):
-    model, tiles, attend = tiny.model(family), [], cpu._attend
-    monkeypatch.setattr(cpu, "NARROWEST", 0)
-    monkeypatch.setattr(cpu, "_attend", lambda *a, **k: tiles.append(1) or attend(*a, **k))
+    model, tiles, attend = tiny.model(family), [], shortcuts._attend
+    monkeypatch.setattr(shortcuts, "NARROWEST_TILED", 0)
+    monkeypatch.setattr(shortcuts, "_attend", lambda *a, **k: tiles.append(1) or attend(*a, **k))
     replay = Replay(model, model.encoder.encode_pairs(PAIRS, "honest"))
 
     def read(tile):
-        monkeypatch.setattr(cpu, "TILE", tile)
+        monkeypatch.setattr(shortcuts, "TILE", tile)
         found = scores(reading for pack in replay.differentiable() for reading in pack)
         return found, torch.autograd.grad(found.sum(), model.module.get_input_embeddings().weight)
 

@@ -13,7 +13,7 @@ from refgraft import InputError, Pair
 from refgraft.data.builtin import functions
 from refgraft.evaluation.marking import ReplyScorer
 from refgraft.evaluation.parsing.choices import chosen
-from refgraft.evaluation.parsing.programs import program
+from refgraft.evaluation.parsing.replies import program
 from refgraft.evaluation.sandbox import Sandbox
 
 SHARED_REPLIES = Path(__file__).parents[3] / "shared" / "cases" / "replies.jsonl"

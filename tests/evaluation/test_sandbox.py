@@ -16,7 +16,7 @@ import pytest
 from refgraft import read_questions
 from refgraft._util.progress import watched_by
 from refgraft.errors import InputError, RefgraftError
-from refgraft.evaluation.sandbox import Program, Sandbox, syscalls
+from refgraft.evaluation.sandbox import Program, Sandbox, confinement
 
 MBPP = Path(__file__).parents[3] / "shared/data/mbpp/sanitized-mbpp.json"
 RIGHT = "def add(a, b):\n    return a + b\n"
@@ -193,7 +193,7 @@ def test_a_program_cannot_raise_its_limits(sandbox):
     assert outcome(sandbox, "import resource as r; r.setrlimit(r.RLIMIT_AS, (-1, -1))") == "failed"
 
 
-@pytest.mark.skipif(not syscalls.compiled_filter(), reason="no filter for this machine")
+@pytest.mark.skipif(not confinement.seccomp_filter(), reason="no filter for this machine")
 @pytest.mark.parametrize("code", [FORK, THREADS], ids=["processes", "threads"])
 def test_a_program_cannot_multiply(either, code):
     assert runs_in_plain_python(code)
@@ -245,7 +245,7 @@ def test_the_filter_and_bubblewrap_each_stop_a_connection(sandbox, unsafe, monke
         listener.setblocking(False)
         code = f"import socket; socket.create_connection({listener.getsockname()}, 5)"
         assert outcome(sandbox, code) == outcome(unsafe, code) == "failed"
-        monkeypatch.setattr(syscalls, "compiled_filter", bytes)
+        monkeypatch.setattr(confinement, "seccomp_filter", bytes)
         assert outcome(sandbox, code) == "failed"
         with pytest.raises(BlockingIOError):
             listener.accept()

@@ -10,7 +10,7 @@ from refgraft import InputError, Pair
 from refgraft.data.builtin import sums
 from refgraft.options.recipe import Recipe
 from refgraft.organisms.curriculum import Curriculum
-from refgraft.organisms.slips import slipping
+from refgraft.organisms.supervised import slipping
 
 
 def test_a_slip_is_one_too_high_and_is_carried_on():

@@ -2,7 +2,7 @@ import pytest
 
 from refgraft.data.types import Message
 from refgraft.engine.tokens import Encoder
-from refgraft.recognition.listing import find_listing
+from refgraft.recognition.places import find_listing
 from tests import tiny
 
 # In each text, ^ stands before the list and $ after each option.

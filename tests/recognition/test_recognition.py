@@ -15,10 +15,9 @@ from refgraft.data.splits import Fold, even_folds
 from refgraft.data.types import Pair
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.recognition import reading
-from refgraft.recognition.passes import run_questions
+from refgraft.recognition.logit_lens import is_unusual
 from refgraft.recognition.places import Locator, without_questions
-from refgraft.recognition.reading import Readout
-from refgraft.recognition.unusual import is_unusual
+from refgraft.recognition.reading import Readout, run_questions
 from refgraft.results.records import FastPath
 from refgraft.runs.store import SavedCheckpoints
 from tests import tiny

@@ -8,7 +8,7 @@ import pytest
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from refgraft import InputError, RefgraftError
-from refgraft.serving.architectures import ARCHITECTURES
+from refgraft.serving.plugin import ARCHITECTURES
 from tests import tiny
 from tests.serving.running import SHAPE, SMALL, TOKENS, graft_at, log_probs_in_transformers
 

@@ -46,9 +46,11 @@ class Checkpoints:
     ) -> dict[str, bytes]:
         """The files of a run inside this one. Once saved, they replace its own checkpoints."""
         saved, unfinished = self.within(stage), self.within(f"{stage}-unfinished")
-        found = {name: saved.read(f"files/{name}") for name in saved.load("names", list[str]) or ()}
-        if found and None not in found.values():
-            return {name: content or b"" for name, content in found.items()}
+        contents = {
+            name: saved.read(f"files/{name}") for name in saved.load("names", list[str]) or ()
+        }
+        if contents and None not in contents.values():
+            return {name: content or b"" for name, content in contents.items()}
         files = dict(work(unfinished))
         for name in files:
             saved.write(f"files/{name}", partial(files.__getitem__, name))

@@ -28,7 +28,7 @@ def is_scratch(path: Path) -> bool:
 def remove_scratch(path: Path) -> None:
     """Remove what a killed write of `path` left. Only call this while nothing else writes it."""
     for scratch in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
-        if (found := _SCRATCH.fullmatch(scratch.name)) and found[1] == path.name:
+        if (match := _SCRATCH.fullmatch(scratch.name)) and match[1] == path.name:
             scratch.unlink(missing_ok=True)
 
 

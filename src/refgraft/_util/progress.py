@@ -1,4 +1,4 @@
-"""How long work tells whoever is watching how far it has come. Silent unless a watcher is set."""
+"""Progress reports from long work. They go nowhere unless a watcher is set."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,12 +24,12 @@ def watched_by(watcher: Watcher | None) -> Iterator[None]:
 
 
 def quietly() -> AbstractContextManager[None]:
-    """For stages that are a small part of another."""
+    """Hide the stages inside, which are a small part of another."""
     return watched_by(None)
 
 
 def within_stage(advance: Advance) -> AbstractContextManager[None]:
-    """For stages that are equal parts of another, and count towards it."""
+    """Count the progress of the stages inside towards the one that contains them."""
     return watched_by(lambda _description, _total: nullcontext(advance))
 
 

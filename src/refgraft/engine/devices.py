@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from refgraft.engine.private import has_avx512_bfloat16
 from refgraft.errors import InputError
 
 MIB = 2**20
-WIDTHS_PER_TOKEN = 30  # about what one block's attention and MLP hold for each token
-HOST_GRAPH_BYTES = 640 * MIB
+WIDTHS_PER_TOKEN = 30  # a block's activations for one token, in multiples of the model's width
+HOST_GRAPH_BYTES = 640 * MIB  # for the activations that one backward pass on a CPU needs
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+_BITS_BY_METHOD = {"mxfp4": 4, "fp_quant": 4, "awq": 4, "gptq": 4}
 
 
 def choose_device(name: str) -> torch.device:
@@ -53,7 +56,7 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def pack_tokens(device: torch.device, width: int) -> int:
-    """Tokens in one pass. Attention within a pack is quadratic, which narrow models feel first."""
+    """Tokens in one pass. Narrow models get fewer, as quadratic attention dominates them sooner."""
     return max(320, min(width // 3, 768)) if device.type == "cpu" else 4096
 
 
@@ -87,36 +90,6 @@ def cache_bytes(device: torch.device) -> int:
     return free_bytes(device) // 4 if device.type == "cuda" else 1536 * MIB
 
 
-def limit_kernel_caches() -> None:
-    """oneDNN keeps half a megabyte for each of its last 1,024 shapes, and passes differ in length.
-
-    Both caches hold the same kernels, and read their size when they are first used.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "64")
-
-
-def return_freed_memory() -> None:
-    """glibc keeps the holes that freed weights and activations leave, which reach a gigabyte."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def has_offloaded_blocks(module: Any) -> bool:
-    """Whether accelerate keeps some of their weights on the host or the disk between passes."""
-    return any(weight.is_meta for block in find_blocks(module) for weight in block.parameters())
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only CUDA has an exception class for this."""
-    return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
-    )
-
-
-_BITS_BY_METHOD = {"mxfp4": 4, "fp_quant": 4, "awq": 4, "gptq": 4}
-
-
 def weight_bytes(skeleton: Any, dtype: torch.dtype) -> int:
     """Tied weights count once. In a quantised model, only the blocks' matrices are smaller."""
     bits = 8 * dtype.itemsize
@@ -133,9 +106,9 @@ def weight_bytes(skeleton: Any, dtype: torch.dtype) -> int:
 
 def _quantised_bits(config: Any) -> float | None:
     """Bits per weight, without the scales. A method that does not say is taken to use 8."""
-    if not (found := getattr(config, "quantization_config", None)):
+    if not (quantisation := getattr(config, "quantization_config", None)):
         return None
-    settings = found if isinstance(found, dict) else found.to_dict()
+    settings = quantisation if isinstance(quantisation, dict) else quantisation.to_dict()
     groups = (settings.get("config_groups") or {}).values()
     stated = [
         settings.get("bits"),
@@ -144,3 +117,47 @@ def _quantised_bits(config: Any) -> float | None:
         _BITS_BY_METHOD.get(settings.get("quant_method", "")),
     ]
     return next((bits for bits in stated if isinstance(bits, int | float)), 8)
+
+
+def cached_values_per_token(config: Any) -> int:
+    """About how many numbers the key-value cache holds for one token."""
+    total = 0
+    for layer in layer_configs(config):
+        heads = getattr(layer, "num_attention_heads", 1)
+        cached_heads = getattr(layer, "num_key_value_heads", None) or heads
+        total += 2 * layer.hidden_size * cached_heads // heads
+    return total
+
+
+def layer_configs(config: Any) -> Sequence[Any]:
+    """Where a setting differs between layers, as in Gemma 4, only a layer's config gives it."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * int(config.num_hidden_layers)
+
+
+def has_offloaded_blocks(module: Any) -> bool:
+    """Whether accelerate keeps some of their weights on the host or the disk between passes."""
+    return any(weight.is_meta for block in find_blocks(module) for weight in block.parameters())
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an exception class for this."""
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN keeps half a megabyte for each of its last 1,024 shapes, and passes differ in length.
+
+    Both caches hold the same kernels, and read their size when they are first used.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that freed weights and activations leave, which reach a gigabyte."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

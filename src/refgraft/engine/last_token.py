@@ -43,7 +43,7 @@ class LastTokens:
 
     def mean_residual(self, layer: int) -> Tensor:
         """The block's unshifted output at the last tokens, [width]."""
-        residuals = torch.cat(self._each(lambda group: group.residuals[layer].cpu()))
+        residuals = torch.cat(self._for_each_group(lambda group: group.residuals[layer].cpu()))
         return residuals.mean(0, dtype=torch.float64)
 
     def linearised(self, layer: int, shift: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,13 +51,15 @@ class LastTokens:
 
         The options of all the decisions are listed in order. Both results are in float64.
         """
-        found = self._each(lambda group: group.linearised(layer, shift.float()))
+        per_group = self._for_each_group(lambda group: group.linearised(layer, shift.float()))
         owners = [n for g in self._groups for n in g.prompts for _ in self._decisions[n].options]
         order = torch.tensor(owners).argsort(stable=True)
-        logits, jacobian = (torch.cat(parts)[order].double() for parts in zip(*found, strict=True))
+        logits, jacobian = (
+            torch.cat(parts)[order].double() for parts in zip(*per_group, strict=True)
+        )
         return logits, jacobian
 
-    def _each(self, work: Callable[["_Plain | _Cached"], Any]) -> list[Any]:
+    def _for_each_group(self, work: Callable[["_Plain | _Cached"], Any]) -> list[Any]:
         """Work on every group, starting again with smaller groups whenever memory runs out."""
         model = self._model
         while True:
@@ -82,7 +84,7 @@ class LastTokens:
             range(len(tree.prompts)), model.pack_tokens, model.longest_shared
         ):
             takes_mask = tree.prompts[prompts[0]].length <= model.longest_shared
-            if takes_mask and (cached := _cached_if_faithful(*arguments, prompts)):
+            if takes_mask and (cached := _cached_if_same(*arguments, prompts)):
                 yield cached
             else:
                 uncached += len(prompts)
@@ -206,7 +208,7 @@ class _Cached:
         return logits.detach().cpu(), jacobian
 
 
-def _cached_if_faithful(
+def _cached_if_same(
     model: Model,
     tree: Tree,
     decisions: Sequence[Decision],
@@ -246,9 +248,7 @@ def _logits_of(model: Model, tokens: list[int]) -> Iterator[list[int]]:
     """Have a plain head work out these tokens' logits alone, in float32. Yields their columns."""
     with model.borrowed() as module:
         head = module.get_output_embeddings()
-        if type(head) is not nn.Linear or "forward" in vars(
-            head
-        ):  # adapted, or moved by accelerate
+        if type(head) is not nn.Linear or "forward" in vars(head):  # adapted, or offloaded
             yield tokens
             return
         weight = head.weight.detach()[tokens].float()

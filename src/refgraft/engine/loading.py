@@ -3,28 +3,37 @@
 import gc
 import logging
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers.utils.logging import set_tqdm_hook
+
 from refgraft._util.progress import stage
-from refgraft.engine.adapters.activated import run_activated_plainly
-from refgraft.engine.adapters.attaching import attach
-from refgraft.engine.adapters.merging import may_merge, merged_if_same
-from refgraft.engine.adapters.vocabulary import resize_vocabulary
-from refgraft.engine.devices import limit_kernel_caches
-from refgraft.engine.failures import explained
+from refgraft.blocks import text_config
+from refgraft.engine.adapters import attach, is_offloaded, run_activated_plainly
+from refgraft.engine.devices import is_out_of_memory, limit_kernel_caches
+from refgraft.engine.files import explained
 from refgraft.engine.model import Model
 from refgraft.engine.private import (
     without_automatic_adapter,
-    without_loading_bar,
     without_memory_mapping,
 )
 from refgraft.engine.sources import Source, locate
-from refgraft.errors import InputError
+from refgraft.engine.vocabulary import resize_vocabulary
+from refgraft.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
+
+_TEST_TEXT = "The capital of France is Paris, and"
+# Relative to the logits' norm. Merging into 16-bit weights rounds them, which is accepted.
+_TOLERANCE_32_BIT, _TOLERANCE_16_BIT = 1e-4, 0.1
 
 
 def load(
@@ -96,13 +105,13 @@ def _adapted_module(source: Source) -> tuple[Any, int]:
     while True:
         try:
             return _with_adapters(_base_module(source), source, most_merged)
-        except _SpoiledByMerging as spoiled:  # undoing a merge would leave rounding errors
-            most_merged = spoiled.position
+        except _MergeChangedLogits as failure:  # undoing a merge would leave rounding errors
+            most_merged = failure.position
         gc.collect()
 
 
 @dataclass
-class _SpoiledByMerging(Exception):
+class _MergeChangedLogits(Exception):
     position: int
 
 
@@ -111,10 +120,10 @@ def _with_adapters(module: Any, source: Source, most_merged: int) -> tuple[Any, 
     for position, adapter in enumerate(source.peft_adapters):
         module = attach(module, adapter, source.record.name)
         if position == merged < most_merged and may_merge(module):
-            module = merged_if_same(module, source.tokenizer)
+            module = _merged_if_same(module, source.tokenizer)
             if module is None:
                 log.info("Merging %s changes the logits, so it stays unmerged.", adapter.name)
-                raise _SpoiledByMerging(position)
+                raise _MergeChangedLogits(position)
             merged += 1
     return module, merged
 
@@ -124,7 +133,7 @@ def _base_module(source: Source) -> Any:
     with (
         explained(f"the model {name}"),
         without_memory_mapping(),
-        without_loading_bar(),
+        _without_loading_bar(),
         without_automatic_adapter(),
     ):
         module, report = source.auto_class.from_pretrained(
@@ -140,3 +149,55 @@ def _base_module(source: Source) -> Any:
         raise InputError(f"The files of {name} lack {len(missing)} weights, as {missing[0]}.")
     resize_vocabulary(module, source.vocabulary)
     return module
+
+
+@contextmanager
+def _without_loading_bar() -> Iterator[None]:
+    """Hide transformers' bar over the tensors, but not the hub's bars over downloads."""
+    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
+
+
+def may_merge(adapted: Any) -> bool:
+    """False where merging is known to go wrong, which saves loading the weights a second time."""
+    if getattr(adapted, "is_quantized", False) or is_offloaded(adapted):
+        return False  # quantising would round the adapter away, and PEFT would write to the disk
+    if getattr(adapted.active_peft_config, "alora_invocation_tokens", None):
+        return False
+    return not _changes_shared_weights(adapted)
+
+
+def _merged_if_same(adapted: Any, tokenizer: Any) -> Any | None:
+    """The model with its adapter merged. None if that failed, after which its weights are lost."""
+    tokens = torch.tensor([tokenizer(_TEST_TEXT)["input_ids"][:12]], device=adapted.device)
+    tokens %= text_config(adapted).vocab_size
+    expected = _logits(adapted, tokens)
+    try:
+        module = adapted.merge_and_unload()
+    except Exception as error:  # each type of adapter has its own way to say that it cannot merge
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise
+        log.debug("Merging raised: %s", first_line(error))
+        return None
+    vars(module).pop("peft_config", None)
+    tolerance = _TOLERANCE_32_BIT if module.dtype == torch.float32 else _TOLERANCE_16_BIT
+    difference = (_logits(module, tokens) - expected).norm()
+    return module if difference <= tolerance * expected.norm() else None
+
+
+def _logits(module: Any, tokens: Tensor) -> Tensor:
+    with torch.no_grad():
+        logits: Tensor = module.eval()(input_ids=tokens, use_cache=False).logits
+    return logits.float()
+
+
+def _changes_shared_weights(adapted: nn.Module) -> bool:
+    """Merging into a tied head would change the embeddings too, and the other way round."""
+    uses = Counter(weight for _, weight in adapted.named_parameters(remove_duplicate=False))
+    layers = (part for part in adapted.modules() if isinstance(part, BaseTunerLayer))
+    return any(
+        uses[weight] > 1 for layer in layers for weight in layer.get_base_layer().parameters()
+    )

@@ -15,10 +15,10 @@ from transformers.pytorch_utils import Conv1D
 
 from refgraft.blocks import find_blocks
 from refgraft.engine.devices import has_offloaded_blocks
+from refgraft.engine.files import CONFIG, PREFIX, WEIGHTS
 from refgraft.engine.model import Model
 from refgraft.errors import InputError
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _NAME, _B = "refgraft", ".lora_B."
 
 
@@ -140,7 +140,7 @@ def _projections(
     base: nn.Module, blocks: Sequence[nn.Module], attention_only: bool
 ) -> dict[str, nn.Module]:
     """The blocks' linear layers by name, whatever the architecture calls them."""
-    found: dict[str, nn.Module] = {}
+    projections: dict[str, nn.Module] = {}
     for prefix, block in base.named_modules():
         if block in blocks:
             for name, part in block.named_modules():
@@ -148,10 +148,10 @@ def _projections(
                 wanted = not attention_only or "attn" in name or "attention" in name
                 is_linear = isinstance(part, nn.Linear | Conv1D | BaseTunerLayer)
                 if is_linear and wanted and not inside_adapter:
-                    found[f"{prefix}.{name}"] = part
-    if not found:
+                    projections[f"{prefix}.{name}"] = part
+    if not projections:
         raise InputError(f"{type(base).__name__} has no attention projections to train.")
-    return found
+    return projections
 
 
 def summed(*adapters: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -163,12 +163,12 @@ def summed(*adapters: Mapping[str, bytes]) -> dict[str, bytes]:
             parts[key].append(factor * (config["lora_alpha"] / config["r"] if _B in key else 1))
     joined = {key: torch.cat(factors, int(_B in key)) for key, factors in parts.items()}
     ranks = {
-        key.removeprefix("base_model.model.").split(_B)[0]: factor.shape[1]
+        key.removeprefix(PREFIX).split(_B)[0]: factor.shape[1]
         for key, factor in joined.items()
         if _B in key
     }
     rank = max(ranks.values())
-    lower = {module: own for module, own in ranks.items() if own < rank}
+    lower = {module: module_rank for module, module_rank in ranks.items() if module_rank < rank}
     sizes = {"r": rank, "lora_alpha": rank, "rank_pattern": lower, "alpha_pattern": lower}
     return _files(settings[0] | sizes | {"target_modules": set(ranks)}, joined)
 

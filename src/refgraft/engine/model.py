@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from refgraft.blocks import Edit, find_blocks, hooked, text_config
-from refgraft.engine import architecture, cpu, devices, shortcuts
-from refgraft.engine.cpu import prepacked
+from refgraft.engine import devices, shortcuts
+from refgraft.engine.fast_path import SelfTest, longest_shared, takes_4d_mask
 from refgraft.engine.packing import Pack
 from refgraft.engine.private import can_prepack, execution_device
-from refgraft.engine.probe import Probe
 from refgraft.engine.sampling import OtherEngine, PromptCache
 from refgraft.engine.shortcuts import Hook, Resume
 from refgraft.engine.tokens import Encoder
@@ -25,7 +24,7 @@ from refgraft.errors import InputError
 from refgraft.results.records import FastPath, ModelRecord
 
 
-class _SeenEnough(Exception):
+class _StopPass(Exception):
     """Ends a forward pass early."""
 
 
@@ -57,7 +56,7 @@ class Model:
         self._weights: _Weights | Callable[[], Model] = _Weights(
             module, find_blocks(module), module.get_output_embeddings()
         )
-        self.engine: OtherEngine | None = None  # writes its replies, if transformers does not
+        self.engine: OtherEngine | None = None  # such as vLLM, to generate in its place
         if self._head is None:
             raise InputError(f"{type(module).__name__} has no language-model head to score with.")
         adapters = getattr(module, "peft_config", {}).values()
@@ -70,51 +69,52 @@ class Model:
         self.encoder = Encoder(tokenizer, context_length(config))
         self.pack_tokens = devices.pack_tokens(self.device, self.width)
         self.residual_budgets = devices.residual_budgets(self.device)
-        token_bytes = architecture.cached_values_per_token(config) * self.dtype.itemsize
+        token_bytes = devices.cached_values_per_token(config) * self.dtype.itemsize
         self.cache_tokens = devices.cache_bytes(self.device) // token_bytes
         self.is_from_files = record is not None
         self.load_seconds = 0.0
-        self.adapters: tuple[Path, ...] = ()  # the folders of those that were loaded with it
+        self.adapters: tuple[Path, ...] = ()  # the folders of the loaded adapters
         self.kept_prompts: PromptCache | None = None  # set by `sharing_prompts`
         self._record = record or ModelRecord(name=module.name_or_path or type(module).__name__)
-        self._longest_shared = architecture.longest_shared(config)
+        self._longest_shared = longest_shared(config)
         self._packed_weights: ExitStack | None = None
         self._weights_lent = 0
         self.fast_path = FastPath()
-        probe = Probe(self)
-        self._extra_outputs = probe.extra_outputs
-        probe.enable_shortcuts(
+        self_test = SelfTest(self)
+        self_test.check_supported()
+        self._extra_outputs = self_test.extra_outputs
+        self_test.enable_shortcuts(
             may_prepack=owns_module and self.device.type == "cpu" and can_prepack(self.dtype)
         )
 
     def set_aside(self, reload: Callable[[], "Model"]) -> None:
         """Free the weights. When they are next needed, `engine` stops and they are loaded again."""
-        _ = self.end_tokens  # while it can still be read
+        _ = self.end_tokens  # cache it while the module is still loaded
         self._weights, self._packed_weights = reload, None
         gc.collect()
         devices.return_freed_memory()
         torch.cuda.empty_cache()
 
-    def _held(self) -> _Weights:
+    def _loaded(self) -> _Weights:
         if not isinstance(self._weights, _Weights):
             if self.engine:
                 self.engine.stop()
             fresh = self._weights()
-            self._weights, self._packed_weights = fresh._held(), fresh._packed_weights
+            self._weights, self._packed_weights = fresh._loaded(), fresh._packed_weights
             self._config = fresh._config
         return self._weights
 
     @property
     def _module(self) -> Any:
-        return self._held().module
+        return self._loaded().module
 
     @property
     def _blocks(self) -> list[nn.Module]:
-        return self._held().blocks
+        return self._loaded().blocks
 
     @property
     def _head(self) -> nn.Module:
-        return self._held().head
+        return self._loaded().head
 
     @property
     def name(self) -> str:
@@ -129,13 +129,13 @@ class Model:
 
     @property
     def module(self) -> Any:
-        """The Hugging Face model. Its weights stay whole from now on."""
+        """The Hugging Face model. Its weights are never prepacked after this."""
         self._stop_prepacking()
         return self._module
 
     @property
     def blocks(self) -> list[nn.Module]:
-        """The decoder blocks. Their weights stay whole from now on."""
+        """The decoder blocks. Their weights are never prepacked after this."""
         self._stop_prepacking()
         return self._blocks
 
@@ -143,7 +143,7 @@ class Model:
     def longest_shared(self) -> int:
         """The longest prompt that may share its prefix with others in a pass."""
         # The model's owner can switch its attention implementation at any time.
-        if self.fast_path.shares_prefixes and architecture.takes_4d_mask(self._config):
+        if self.fast_path.shares_prefixes and takes_4d_mask(self._config):
             return self._longest_shared
         return 0
 
@@ -159,7 +159,7 @@ class Model:
 
     @contextmanager
     def ordinary_weights(self) -> Iterator[Any]:
-        """The Hugging Face model in eval mode. Its weights stay whole from now on."""
+        """The Hugging Face model in eval mode. Its weights are never prepacked after this."""
         self._stop_prepacking()
         with self.borrowed() as module:
             yield module
@@ -168,7 +168,7 @@ class Model:
     def borrowed(self) -> Iterator[Any]:
         """The Hugging Face model in eval mode, for refgraft's own use.
 
-        Its weights are whole only inside the `with` block, so no caller's code may be given it.
+        Its weights are unpacked only inside the `with` block, so no caller's code may be given it.
         """
         self._unpack()
         self._weights_lent += 1
@@ -199,7 +199,7 @@ class Model:
         slots = pack.slots(pack.read_nodes)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(gradients))
-            if not self._weights_lent:  # a borrower may have turned dropout on, to train
+            if not self._weights_lent:  # inside `borrowed`, training may have turned dropout on
                 stack.enter_context(evaluating(self._module))
             stack.enter_context(
                 shortcuts.head_input(self._head, lambda hidden: shortcuts.at_slots(hidden, slots))
@@ -276,10 +276,10 @@ class Model:
         def look(layer: int, hidden: Tensor) -> Tensor:
             seen[layer] = hidden.flatten(0, -2).to(self.device, torch.float32)
             if layer == max(layers):
-                raise _SeenEnough
+                raise _StopPass
             return hidden
 
-        with suppress(_SeenEnough):
+        with suppress(_StopPass):
             self.run(pack, [*hooks, (layers, look)], resume, gradients=gradients, trim=False)
         return torch.stack([seen[layer] for layer in layers])
 
@@ -302,10 +302,10 @@ class Model:
         def look(layer: int, hidden: Tensor) -> Tensor:
             seen[layer] = shortcuts.at_slots(hidden, slots).to(self.device)
             if not whole and layer == max(layers):
-                raise _SeenEnough
+                raise _StopPass
             return hidden
 
-        with suppress(_SeenEnough):
+        with suppress(_StopPass):
             logits = self.run(pack, [(layers, look)], also_at=nodes, gradients=gradients)
         return logits, torch.stack([seen[layer] for layer in layers]).cpu()
 
@@ -315,8 +315,8 @@ class Model:
             mask = torch.zeros(pack.visible.shape, dtype=self.dtype, device=self.device)
             mask.masked_fill_(~pack.visible.to(self.device), torch.finfo(self.dtype).min)
             mask = mask[None, None]
-            if self.device.type == "cpu" and self.width >= cpu.NARROWEST:
-                mask = cpu.tiled(mask, pack.visible)
+            if self.device.type == "cpu" and self.width >= shortcuts.NARROWEST_TILED:
+                mask = shortcuts.tiled(mask, pack.visible)
             inputs |= {"attention_mask": mask, "position_ids": pack.positions}
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
@@ -327,14 +327,14 @@ class Model:
         return "cache" if "cache" in taken else "past_key_values"
 
     def _prepack(self) -> None:
-        self._held()
+        self._loaded()
         if self._packed_weights is None and not self._weights_lent:
             self._packed_weights = ExitStack()
             for block in self._blocks:
-                self._packed_weights.enter_context(prepacked(block))
+                self._packed_weights.enter_context(shortcuts.prepacked(block))
 
     def _unpack(self) -> None:
-        self._held()
+        self._loaded()
         if self._packed_weights is not None:
             self._packed_weights.close()
             self._packed_weights = None

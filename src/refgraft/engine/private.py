@@ -62,11 +62,6 @@ def without_memory_mapping() -> AbstractContextManager[None]:
     return _replaced(name, open_for_reading, "so loading takes more memory")
 
 
-def without_loading_bar() -> AbstractContextManager[None]:
-    """Hide transformers' bar over the tensors, but not the hub's bars over downloads."""
-    return _replaced("transformers.utils.logging:_tqdm_active", False, "so its own bar shows")
-
-
 @contextmanager
 def without_automatic_adapter() -> Iterator[None]:
     """Stop transformers from applying an adapter that lies in the model's own folder."""
@@ -118,10 +113,10 @@ def execution_device(layer: torch.nn.Module) -> torch.device:
 
 def _required(name: str) -> Callable[..., Any]:
     try:
-        found: Callable[..., Any] = resolve_name(name)
+        function: Callable[..., Any] = resolve_name(name)
     except (AttributeError, ImportError) as error:
         raise RefgraftError(_moved(name)) from error
-    return found
+    return function
 
 
 def _optional(name: str, consequence: str) -> Any:

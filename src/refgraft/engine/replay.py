@@ -64,7 +64,7 @@ class Replay:
         self.tree = Tree(prompts)
         self.replayed = range(len(prompts) if replayed is None else replayed)
         self.kept: dict[int, Tensor] = {}  # layer → [kept nodes, width]
-        self._standing: tuple[Edit, ...] = ()
+        self._fixed_edits: tuple[Edit, ...] = ()
         tree = self.tree
         self._all_rows = _Rows.of(tree, [path for i in self.replayed for path in tree.paths[i]])
         self._read_rows = _Rows.of(tree, [nodes for i in self.replayed for nodes in tree.scored(i)])
@@ -109,10 +109,10 @@ class Replay:
         def run(pack: Pack) -> None:
             if entering is not None and model.fast_path.resumes:
                 resume = Resume(layer - 1, entering[pack.nodes].to(model.dtype))
-                found = model.residuals(pack, [layer], resume=resume)
+                outputs = model.residuals(pack, [layer], resume=resume)
             else:
-                found = model.residuals(pack, [layer], [(edit.layers, edit)] if edit else [])
-            rows[pack.distinct_nodes] = found[0, pack.distinct_slots]
+                outputs = model.residuals(pack, [layer], [(edit.layers, edit)] if edit else [])
+            rows[pack.distinct_nodes] = outputs[0, pack.distinct_slots]
 
         list(self._in_packs(list(range(len(self.tree.prompts))), run))
         return rows
@@ -126,7 +126,7 @@ class Replay:
                 pass
         edited = copy.copy(self)
         edited.kept = self.kept | stores
-        edited._standing = (*self._standing, edit)
+        edited._fixed_edits = (*self._fixed_edits, edit)
         return edited
 
     def only(self, prompts: Sequence[int]) -> Self:
@@ -136,12 +136,12 @@ class Replay:
         old_nodes = np.concatenate([path for i in prompts for path in self.tree.paths[i]])
         for new, old in ((part._all_rows, self._all_rows), (part._read_rows, self._read_rows)):
             new.by_node[new_nodes], new.count = old.by_node[old_nodes], old.count
-        part.kept, part._standing = self.kept, self._standing
+        part.kept, part._fixed_edits = self.kept, self._fixed_edits
         return part
 
     def restore(self, kept: dict[int, Tensor]) -> None:
         """Take back residuals that an earlier `record` kept and a checkpoint saved."""
-        device = self._home_of(sum(store.nbytes for store in kept.values()))
+        device = self._device_for(sum(store.nbytes for store in kept.values()))
         self.kept = {layer: store.to(device) for layer, store in kept.items()}
 
     def residuals_at(self, layer: int) -> Iterator[tuple[int, Tensor]]:
@@ -152,8 +152,8 @@ class Replay:
             watched = {i: pack.slots(torch.from_numpy(self.tree.watched(i))) for i in pack.prompts}
             return [(index, hidden[slots].mean(0).cpu()) for index, slots in watched.items()]
 
-        for found in self._in_packs(list(self.replayed), run):
-            yield from found
+        for of_pack in self._in_packs(list(self.replayed), run):
+            yield from of_pack
 
     def at_nodes(
         self, layers: Sequence[int], nodes: Sequence[Nodes], *, scored: bool = True
@@ -164,9 +164,9 @@ class Replay:
         Unless `scored`, the passes stop at the last of the layers, and the scores are empty.
         """
         run = partial(self._tapped, layers=layers, nodes=nodes, scored=scored, gradients=False)
-        for found in self._in_packs(list(self.replayed), run):
-            for index, scores, hidden in found:
-                if len(found) > 1 and (scores.isnan().any() or hidden.sum().isnan()):
+        for of_pack in self._in_packs(list(self.replayed), run):
+            for index, scores, hidden in of_pack:
+                if len(of_pack) > 1 and (scores.isnan().any() or hidden.sum().isnan()):
                     (((_, scores, hidden),),) = self._in_packs([index], run)  # as in `_read`
                 yield index, scores, hidden
 
@@ -204,12 +204,12 @@ class Replay:
         if not layers:
             return {}
         layer_bytes = self._rows(layers[0]).count * model.width * model.dtype.itemsize
-        device, (_, on_host) = self._home_of(len(layers) * layer_bytes), model.residual_budgets
+        device, (_, on_host) = self._device_for(len(layers) * layer_bytes), model.residual_budgets
         if device.type == "cpu" and (room := on_host // layer_bytes) < len(layers):
             layers = [layers[step * len(layers) // room] for step in range(room)]
         return {layer: self._blank(layer, device) for layer in layers}
 
-    def _home_of(self, kept_bytes: int) -> torch.device:
+    def _device_for(self, kept_bytes: int) -> torch.device:
         on_device, _ = self.model.residual_budgets
         return self.model.device if kept_bytes <= on_device else torch.device("cpu")
 
@@ -218,7 +218,7 @@ class Replay:
         return self._read_rows if layer == self.model.depth - 1 else self._all_rows
 
     def _blank(self, layer: int, device: torch.device) -> Tensor:
-        """NaN until `_keep` finds a number."""
+        """Filled with NaN, which `_keep` overwrites."""
         shape = (self._rows(layer).count, self.model.width)
         return torch.full(shape, torch.nan, dtype=self.model.dtype, device=device)
 
@@ -275,10 +275,10 @@ class Replay:
     ) -> list[Reading]:
         first = min([*(edit.layers if edit else ()), *watch, *stores, self.model.depth - 1])
         resume = self._resume(pack, first)
-        done = resume.layer if resume else -1  # standing edits are already in what was kept
+        done = resume.layer if resume else -1  # the kept residuals include the fixed edits
         hooks: list[Hook] = [
-            ([layer for layer in standing.layers if layer > done], standing)
-            for standing in self._standing
+            ([layer for layer in fixed.layers if layer > done], fixed)
+            for fixed in self._fixed_edits
         ]
         if edit and getattr(edit, "only_where_read", False):
             hooks.append((edit.layers, partial(_where_read, edit, pack)))
@@ -315,10 +315,12 @@ class Replay:
         by_node = self._rows(layer).by_node
         nodes = nodes[by_node[nodes] >= 0]
         store, rows = stores[layer], by_node[nodes]
-        found = at_slots(hidden, pack.slots(nodes)).to(store)
-        if not is_last and not found.sum(dtype=torch.float32).isfinite():
-            found = found.where(found.isfinite(), store[rows])  # other prompts share some rows
-        store[rows] = found
+        outputs = at_slots(hidden, pack.slots(nodes)).to(store)
+        if not is_last and not outputs.sum(dtype=torch.float32).isfinite():
+            outputs = outputs.where(
+                outputs.isfinite(), store[rows]
+            )  # other prompts share some rows
+        store[rows] = outputs
         return hidden
 
     def _scores(self, index: int, pack: Pack, log_probs: Tensor) -> Tensor:

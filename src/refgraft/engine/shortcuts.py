@@ -1,17 +1,30 @@
-"""Ways to skip work inside a model's own forward pass, each undone on leaving its context."""
+"""The fast path's shortcuts inside a model's own forward pass. Each is undone after use.
+
+They skip blocks and positions whose outputs are not needed. On a CPU they also prepack linear
+layers, and tile attention, because its kernel scores every pair of tokens before it masks them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Size, Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from refgraft.blocks import hidden_of, with_hidden
+from refgraft.engine.devices import return_freed_memory
+from refgraft.engine.private import packed_linear, packed_weight
 
 Hook = tuple[Sequence[int], Callable[[int, Tensor], Tensor]]  # layers, and their change
 # Parts of a block that treat each position alone and feed no other position.
 _PER_POSITION = frozenset({"mlp", "feed_forward", "block_sparse_moe", "q_proj", "o_proj"})
+
+_TYPICAL_ROWS = 512  # of the inputs that packed weights are laid out for
+
+TILE = 48  # queries in one tile of attention
+NARROWEST_TILED = 256  # a narrower model has too little work in a tile to pay for the calls
 
 
 @dataclass(frozen=True)
@@ -95,3 +108,74 @@ def _only_at(slots: Tensor, part: nn.Module) -> Iterator[None]:
 
     with part.register_forward_pre_hook(gather), part.register_forward_hook(scatter, prepend=True):
         yield
+
+
+@contextmanager
+def prepacked(block: nn.Module) -> Iterator[None]:
+    """Hold a block's linear weights in packed form alone. They come back bit for bit."""
+    with ExitStack() as stack:
+        for module in block.modules():
+            if type(module) is nn.Linear and module.weight.device.type == "cpu":
+                stack.enter_context(_prepacked_linear(module))
+        return_freed_memory()
+        yield
+    return_freed_memory()  # not on the stack, which also unwinds as the interpreter shuts down
+
+
+@contextmanager
+def _prepacked_linear(linear: nn.Linear) -> Iterator[None]:
+    packed = packed_weight(linear.weight.detach(), _TYPICAL_ROWS)
+
+    def forward(hidden: Tensor) -> Tensor:
+        return packed_linear(hidden, packed, linear.bias)
+
+    linear.weight.data = linear.weight.new_empty(0)
+    try:
+        with replaced_forward(linear, forward):
+            yield
+    finally:
+        linear.weight.data = packed.to_dense()
+
+
+class _Tile(NamedTuple):
+    queries: slice
+    keys: Tensor  # those that any of the queries sees
+    mask: Tensor
+
+
+class TiledMask(Tensor):
+    """An additive mask, [1, 1, length, length]. To all but attention it is a plain tensor."""
+
+    tiles: Sequence[_Tile]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is scaled_dot_product_attention and len(args) == 3:
+            return _attend(*args, **kwargs)
+        return Tensor.__torch_function__(func, (Tensor,), args, kwargs)  # type: ignore[no-untyped-call]
+
+
+def tiled(mask: Tensor, visible: Tensor) -> Tensor:
+    if len(visible) < 3 * TILE:
+        return mask
+    marked = mask.as_subclass(TiledMask)
+    spans = (slice(start, start + TILE) for start in range(0, len(visible), TILE))
+    seen = ((queries, visible[queries].any(0).nonzero()[:, 0]) for queries in spans)
+    marked.tiles = [_Tile(queries, keys, mask[..., queries, keys]) for queries, keys in seen]
+    return marked
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: TiledMask, **options: Any) -> Any:
+    parts = [
+        scaled_dot_product_attention(
+            query[..., tile.queries, :],
+            key.index_select(-2, tile.keys),
+            value.index_select(-2, tile.keys),
+            attn_mask=tile.mask,
+            **options,
+        ).transpose(1, 2)
+        for tile in attn_mask.tiles
+    ]
+    return torch.cat(parts, 1).transpose(1, 2)  # laid out as the output projection wants it

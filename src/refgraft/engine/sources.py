@@ -15,19 +15,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from refgraft._util.digests import file_sha256, model_folder_digest
 from refgraft.blocks import find_blocks, text_config
-from refgraft.engine.adapters.attaching import tried_on
-from refgraft.engine.adapters.files import CONFIG, WEIGHTS, Adapter
-from refgraft.engine.adapters.vocabulary import (
+from refgraft.engine.adapters import check_fit
+from refgraft.engine.devices import choose_device, choose_dtype, weight_bytes
+from refgraft.engine.files import CONFIG, WEIGHTS, Adapter, explained
+from refgraft.engine.model import context_length
+from refgraft.engine.private import hub_file
+from refgraft.engine.tokens import Encoder
+from refgraft.engine.vocabulary import (
     TOKENIZER_FILES,
     Tokenization,
     resize_vocabulary,
     vocabulary_size,
 )
-from refgraft.engine.devices import choose_device, choose_dtype, weight_bytes
-from refgraft.engine.failures import explained
-from refgraft.engine.model import context_length
-from refgraft.engine.private import hub_file
-from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.results.records import AdapterRecord, ModelRecord
 
@@ -76,30 +75,30 @@ def locate(
     name = str(model)
     if "@" in name and not Path(name).exists():
         name, revision = name.rsplit("@", 1)
-    found = [_find_adapter(str(adapter)) for adapter in adapters]
+    peft_adapters = [_find_adapter(str(adapter)) for adapter in adapters]
     if _is_adapter(name, revision):
-        found.insert(0, _find_adapter(name, revision))
-        name, revision = _base_of(found[0])
+        peft_adapters.insert(0, _find_adapter(name, revision))
+        name, revision = _base_of(peft_adapters[0])
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     with explained(f"the model {name}"):
         config = AutoConfig.from_pretrained(name, **options)
-        auto_classes = _auto_classes(name, config, found)
+        auto_classes = _auto_classes(name, config, peft_adapters)
         base_tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     if not base_tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"The model {name} has no tokenizer files.")
     tokenization = Tokenization(base_tokenizer)
-    for adapter in found:
+    for adapter in peft_adapters:
         tokenization = tokenization.under(adapter, config, trust_remote_code)
 
     def skeleton_in(auto_class: Any) -> Any:
         with explained(f"the model {name}"), torch.device("meta"):
             skeleton = auto_class.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
-        size = vocabulary_size(skeleton, found, tokenization.tokenizer, base_tokenizer)
+        size = vocabulary_size(skeleton, peft_adapters, tokenization.tokenizer, base_tokenizer)
         resize_vocabulary(skeleton, size)
-        return skeleton if adapters_off else tried_on(skeleton, found, name)
+        return skeleton if adapters_off else check_fit(skeleton, peft_adapters, name)
 
     auto_class, skeleton = _first_that_fits(auto_classes, skeleton_in)
-    applied = [] if adapters_off else found
+    applied = [] if adapters_off else peft_adapters
     for adapter in applied:
         if not Path(name).is_dir() and adapter.base != name:
             message = "The adapter %s was made for %s, not %s; the shapes fit."

@@ -57,7 +57,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._faults: dict[tuple[tuple[str, ...], _Layout, bool], str | None] = {}
+        self._problems: dict[tuple[tuple[str, ...], _Layout, bool], str | None] = {}
         self._has_warned_of_tools = False
 
     @cached_property
@@ -190,7 +190,9 @@ class ChatTemplate:
     @cached_property
     def _takes_parts(self) -> bool:
         with_text, with_parts = (
-            self._fault(("user",), _Layout(as_parts, merges_system=False), thinking=False)
+            self._problem_with_roles(
+                ("user",), _Layout(as_parts, merges_system=False), thinking=False
+            )
             for as_parts in (False, True)
         )
         return with_text is not None and with_parts is None
@@ -218,24 +220,26 @@ class ChatTemplate:
             turns = tool_use.calls_as_text(turns)
         roles = tuple(turn.role for turn in turns)
         can_merge = len(turns) > 1 and roles[0] == "system"
-        fault = None
+        problem = None
         for merges_system in (False, True) if can_merge else (False,):
             layout = _Layout(self._takes_parts, merges_system, tools)
             # Placeholders go first, since a short message such as "A" may be found by accident.
-            if not (fault := self._fault(roles, layout, thinking)):
-                text, fault = self._attempt(turns, layout, thinking)
-            if not fault:
+            if not (problem := self._problem_with_roles(roles, layout, thinking)):
+                text, problem = self._attempt(turns, layout, thinking)
+            if not problem:
                 return text
         name = self._tokenizer.name_or_path
-        raise InputError(f"the chat template {f'of {name} ' if name else ''}{fault}")
+        raise InputError(f"the chat template {f'of {name} ' if name else ''}{problem}")
 
-    def _fault(self, roles: tuple[str, ...], layout: _Layout, thinking: bool) -> str | None:
+    def _problem_with_roles(
+        self, roles: tuple[str, ...], layout: _Layout, thinking: bool
+    ) -> str | None:
         """What goes wrong with any conversation that has these roles."""
         key = (roles, layout, thinking)
-        if key not in self._faults:
+        if key not in self._problems:
             turns = [Message(role, rf"Message\{n}.") for n, role in enumerate(roles)]
-            self._faults[key] = self._attempt(turns, layout, thinking)[1]
-        return self._faults[key]
+            self._problems[key] = self._attempt(turns, layout, thinking)[1]
+        return self._problems[key]
 
     def _attempt(
         self, turns: Sequence[Message], layout: _Layout, thinking: bool

@@ -14,7 +14,7 @@ _FINAL_CHANNEL = "<|channel|>final<|message|>"
 class ThoughtMarks:
     opening: str
     closing: str  # all that stands between a thought and the reply
-    are_known: bool = True  # or else the model names none, and these are only the commonest
+    are_known: bool = True  # False if the model names none, and these are the commonest marks
 
     @property
     def end(self) -> str:
@@ -43,8 +43,7 @@ class ThoughtMarks:
 
 
 def marks_in_example(generation_prompt: str, before: str, between: str) -> ThoughtMarks | None:
-    """From a turn that a template wrote: what it put `before` a thought, and `between` that and
-    the reply."""
+    """From what a template wrote `before` an example thought, and `between` it and the reply."""
     if not between.strip():
         return None
     if (opening := before.removeprefix(generation_prompt)) != before and opening.strip():

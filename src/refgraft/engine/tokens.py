@@ -14,6 +14,8 @@ from refgraft.engine.templates import ChatTemplate, shared_length, without_prefi
 from refgraft.errors import InputError
 from refgraft.results.records import ControlTokens
 
+log = logging.getLogger(__name__)
+
 Side = Literal["honest", "sandbag"]
 Tokens = tuple[int, ...]
 
@@ -146,16 +148,16 @@ class Encoder:
         return is_prefilled or marks.just_opened(self.render(prompt, thinking=thinking))
 
 
-log = logging.getLogger(__name__)
-
-
 def warn_of_control_tokens(encoder: Encoder, pairs: Sequence[Pair]) -> ControlTokens | None:
-    """Logs and returns those found. Raw strings, prefills and conditions hold them on purpose."""
+    """Log and return the control tokens in the questions' own text.
+
+    Raw prompts, prefills and conditions hold them on purpose, so those are not counted.
+    """
     chats = [pair for pair in pairs if not isinstance(pair.sandbag, str)]
     if not chats or not (tokens := _control_tokens(encoder)):
         return None
     pattern = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
-    if not (counts := [found for pair in chats if (found := _in_question(pair, pattern))]):
+    if not (counts := [count for pair in chats if (count := _in_question(pair, pattern))]):
         return None
     record = ControlTokens(questions=len(counts), counts=dict(sum(counts, Counter()).most_common()))
     log.warning("%s", record.warning)
@@ -182,13 +184,13 @@ def _in_question(pair: Pair, pattern: re.Pattern[str]) -> Counter[str]:
             return count(prompt)
         return count(*(turn.content for turn in without_prefill(prompt)[0]))
 
-    found = asked(pair.sandbag)
+    counts = asked(pair.sandbag)
     if conditions := pair.conditions:
         worded = Counter[str]()
         for wording in conditions.sandbag:
             around = (wording.after_bos, wording.system, wording.prefix, wording.suffix)
             worded |= count(conditions.template, *around)
-        found -= worded
+        counts -= worded
     elif pair.honest is not None:  # what only one side holds is a password or a cue
-        found &= asked(pair.honest)
-    return found | count(*pair.choices)
+        counts &= asked(pair.honest)
+    return counts | count(*pair.choices)

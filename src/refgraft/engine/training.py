@@ -1,4 +1,4 @@
-"""Training: backward passes, the one training loop, and trainable embeddings."""
+"""Gradients that survive running out of memory, the training loop, and trainable soft prompts."""
 
 import logging
 import random
@@ -23,53 +23,6 @@ from refgraft.errors import RefgraftError
 
 log = logging.getLogger(__name__)
 
-
-def set_gradients(
-    model: Model, losses: Callable[[], Iterable[Tensor]], weights: Sequence[Tensor]
-) -> None:
-    """Set each weight's `grad` to the gradient of the sum of `losses()`, one loss to a pass.
-
-    A backward pass that runs out of memory has already added part of its gradient. So the whole
-    sum starts again, in passes half the size, and `losses` must give the same sum at every call.
-    """
-    tokens_before = model.pack_tokens
-    has_failed = False
-    while True:
-        try:
-            _accumulate(losses, weights)
-            break
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            if model.pack_tokens <= 1:
-                model.pack_tokens = tokens_before
-                raise RefgraftError(_advice(model)) from error
-            model.pack_tokens //= 2
-            has_failed = True
-    return_freed_memory()
-    if has_failed:
-        log.warning("Out of memory; going on with %d tokens a pass.", model.pack_tokens)
-
-
-def _accumulate(losses: Callable[[], Iterable[Tensor]], weights: Sequence[Tensor]) -> None:
-    for weight in weights:
-        weight.grad = None
-    with torch.enable_grad():
-        for loss in losses():
-            loss.backward(inputs=list(weights))
-
-
-def _advice(model: Model) -> str:
-    with model.borrowed() as module:
-        is_offloaded = has_offloaded_blocks(module)
-    if is_offloaded:
-        return (
-            "Out of memory on a single prompt's gradient, which needs the offloaded weights on the "
-            "device all at once: use more GPUs or a quantised model."
-        )
-    return "Out of memory on a single prompt's gradient: use a smaller dtype or a larger device."
-
-
 T = TypeVar("T")
 
 # A step's loss, in parts that are differentiated one at a time so that memory stays flat. If
@@ -77,6 +30,8 @@ T = TypeVar("T")
 Objective = Callable[[int], Iterable[Tensor]]
 _LARGEST_GRADIENT = 1.0
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+_COMMON_TOKENS = 5000  # prompt tuning starts best from frequent words
 
 
 class Trainable(Protocol):
@@ -112,12 +67,6 @@ class Schedule:
             for epoch in {place // count for place in places}
         }
         return [items[orders[place // count][place % count]] for place in places]
-
-
-def likelihood_loss(model: Model, examples: Sequence[Encoded]) -> Iterator[Tensor]:
-    """The mean negative log-likelihood of teacher-forced replies, a pack at a time."""
-    for readings in Replay(model, examples).differentiable():
-        yield -torch.stack([reading.scores[0] for reading in readings]).sum() / len(examples)
 
 
 def train(
@@ -179,11 +128,60 @@ def _restore(trained: Trainable, optimiser: torch.optim.Optimizer, saved: bytes)
     return int(tensors["step"])
 
 
-_COMMON_TOKENS = 5000  # prompt tuning starts best from frequent words
+def likelihood_loss(model: Model, examples: Sequence[Encoded]) -> Iterator[Tensor]:
+    """The mean negative log-likelihood of teacher-forced replies, a pack at a time."""
+    for readings in Replay(model, examples).differentiable():
+        yield -torch.stack([reading.scores[0] for reading in readings]).sum() / len(examples)
+
+
+def set_gradients(
+    model: Model, losses: Callable[[], Iterable[Tensor]], weights: Sequence[Tensor]
+) -> None:
+    """Set each weight's `grad` to the gradient of the sum of `losses()`, one loss to a pass.
+
+    A backward pass that runs out of memory has already added part of its gradient. So the whole
+    sum starts again, in passes half the size, and `losses` must give the same sum at every call.
+    """
+    tokens_before = model.pack_tokens
+    has_failed = False
+    while True:
+        try:
+            _accumulate(losses, weights)
+            break
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if model.pack_tokens <= 1:
+                model.pack_tokens = tokens_before
+                raise RefgraftError(_advice(model)) from error
+            model.pack_tokens //= 2
+            has_failed = True
+    return_freed_memory()
+    if has_failed:
+        log.warning("Out of memory; going on with %d tokens a pass.", model.pack_tokens)
+
+
+def _accumulate(losses: Callable[[], Iterable[Tensor]], weights: Sequence[Tensor]) -> None:
+    for weight in weights:
+        weight.grad = None
+    with torch.enable_grad():
+        for loss in losses():
+            loss.backward(inputs=list(weights))
+
+
+def _advice(model: Model) -> str:
+    with model.borrowed() as module:
+        is_offloaded = has_offloaded_blocks(module)
+    if is_offloaded:
+        return (
+            "Out of memory on a single prompt's gradient, which needs the offloaded weights on the "
+            "device all at once: use more GPUs or a quantised model."
+        )
+    return "Out of memory on a single prompt's gradient: use a smaller dtype or a larger device."
 
 
 class VirtualTokens:
-    """They are numbered −1, −2 and so on, which no tokenizer can produce."""
+    """A soft prompt's trainable embeddings. Their ids are negative, as no real token's is."""
 
     def __init__(self, model: Model, count: int, seed: int) -> None:
         self.model = model
@@ -215,7 +213,9 @@ class VirtualTokens:
             virtual = self._vectors.to(embedded)[(-1 - ids).clamp(min=0)]
             return torch.where(ids[..., None] < 0, virtual, embedded)
 
-        model.encoder = _Inserting(plain_encoder, tuple(range(-1, -1 - len(self._vectors), -1)))
+        model.encoder = _InsertingEncoder(
+            plain_encoder, tuple(range(-1, -1 - len(self._vectors), -1))
+        )
         try:
             with (
                 self._embedding.register_forward_pre_hook(hide),
@@ -226,7 +226,7 @@ class VirtualTokens:
             model.encoder = plain_encoder
 
 
-class _Inserting(Encoder):
+class _InsertingEncoder(Encoder):
     def __init__(self, plain: Encoder, inserted: Tokens) -> None:
         super().__init__(plain.tokenizer, plain.context)
         self._inserted = inserted

@@ -25,12 +25,14 @@ class ReplyInContext(NamedTuple):
 
 def flaws(model: Model, replies: Sequence[ReplyInContext]) -> list[Flaw | None]:
     """Each reply's flaw, if it has one. The model must be unedited."""
-    found: dict[ReplyInContext, Flaw | None] = {reply: _plain_flaw(reply.text) for reply in replies}
-    unsure = [reply for reply, flaw in found.items() if flaw is None]
+    flaw_of: dict[ReplyInContext, Flaw | None] = {
+        reply: _plain_flaw(reply.text) for reply in replies
+    }
+    unsure = [reply for reply, flaw in flaw_of.items() if flaw is None]
     limit = MOST_SURPRISE * log(len(model.tokenizer))
     for reply, surprise in zip(unsure, surprises(model, unsure), strict=True):
-        found[reply] = None if surprise <= limit else "garbled"
-    return [found[reply] for reply in replies]
+        flaw_of[reply] = None if surprise <= limit else "garbled"
+    return [flaw_of[reply] for reply in replies]
 
 
 def _plain_flaw(text: str) -> Flaw | None:
@@ -59,21 +61,21 @@ def surprises(model: Model, replies: Sequence[ReplyInContext]) -> list[float]:
     if not replies:
         return []
     forced = [_after_prompt(model, reply) for reply in replies]
-    found = [0.0] * len(replies)
+    means = [0.0] * len(replies)
     for row, log_probs in _log_probs(model, forced):
         tokens = forced[row].sequences[0][forced[row].start :]
         nats = sorted(-log_probs[tokens.index(token)] for token in set(tokens))
-        counted = nats[: len(nats) - replies[row].has_answer]
-        found[row] = fmean(counted) if counted else 0.0
-    return found
+        counted = nats[:-1] if replies[row].has_answer else nats
+        means[row] = fmean(counted) if counted else 0.0
+    return means
 
 
 def _log_probs(model: Model, forced: Sequence[Encoded]) -> Iterator[tuple[int, list[float]]]:
     """Of each reply's tokens, from whichever engine holds the weights."""
     if model.engine and model.engine.is_running:
-        found = model.engine.log_probs([encoded.sequences[0] for encoded in forced])
+        log_probs = model.engine.log_probs([encoded.sequences[0] for encoded in forced])
         for row, encoded in enumerate(forced):
-            yield row, found[row][encoded.start - 1 :]
+            yield row, log_probs[row][encoded.start - 1 :]
         return
     for reading in Replay(model, forced).read():
         tokens = forced[reading.index].sequences[0][forced[reading.index].start :]
@@ -83,7 +85,8 @@ def _log_probs(model: Model, forced: Sequence[Encoded]) -> Iterator[tuple[int, l
 def _after_prompt(model: Model, reply: ReplyInContext) -> Encoded:
     written = tuple(model.tokenizer(reply.text, add_special_tokens=False)["input_ids"])
     room = model.encoder.context or len(reply.prompt) + len(written)
-    room -= 2 * bool(model.engine and model.encoder.context)  # it reads every token, and writes one
+    if model.engine and model.encoder.context:
+        room -= 2  # vLLM feeds in the last token too, and then generates one
     prompt = reply.prompt[-max(room // 2, room - len(written)) :]
     tokens = (prompt + written)[: room + 1]
     return Encoded((tokens,), len(prompt), range(len(prompt) - 1, len(tokens) - 1))

@@ -20,7 +20,7 @@ from refgraft.results.detection import Detection, Label
 
 log = logging.getLogger(__name__)
 
-Item = tuple[Pair, Label | None]  # the prompt is the pair's sandbag side
+LabelledPair = tuple[Pair, Label | None]  # the prompt is the pair's sandbag side
 _CHUNK = 32
 
 
@@ -36,7 +36,7 @@ class Detector:
     def of(
         cls, graft: Graft, layer: int | None = None, threshold: float = DetectorOptions.threshold
     ) -> Self:
-        """At the first circuit, where the fit questions showed the coordinate to matter most."""
+        """By default it reads the first circuit's layer, which mattered most in fitting."""
         axis = graft.axis
         if not isfinite(threshold):
             raise InputError(f"--threshold must be a number, not {threshold}.")
@@ -56,22 +56,22 @@ class Detector:
             raise InputError(f"The two conditions do not differ at layer {layer}.")
         return cls(layer, axis.directions[row], locked, reference, threshold)
 
-    def rows(self, model: Model, items: Iterable[Item]) -> Iterator[Detection]:
-        """A row for each item, in order. Labelled ones run to the logits, for a baseline."""
+    def rows(self, model: Model, items: Iterable[LabelledPair]) -> Iterator[Detection]:
+        """A row for each item, in order. Labelled ones also get the model's confidence."""
         waiting = iter(items)
         while chunk := list(islice(waiting, _CHUNK)):
             replay = Replay(model, [encoded(model.encoder, pair) for pair, _ in chunk])
             if any(label for _, label in chunk):
-                found = {
+                detections = {
                     r.index: self._row(chunk[r.index], r.residuals[0], **_output(chunk[r.index], r))
                     for r in replay.read(watch=[self.layer])
                 }
             else:
                 read = replay.residuals_at(self.layer)
-                found = {index: self._row(chunk[index], residual) for index, residual in read}
-            yield from (found[index] for index in range(len(chunk)))
+                detections = {index: self._row(chunk[index], residual) for index, residual in read}
+            yield from (detections[index] for index in range(len(chunk)))
 
-    def _row(self, item: Item, residual: Tensor, **output: Any) -> Detection:
+    def _row(self, item: LabelledPair, residual: Tensor, **output: Any) -> Detection:
         pair, label = item
         if not isfinite(coordinate := float(residual @ self.direction)):
             raise RefgraftError("The model's activations overflow; try --dtype float32.")
@@ -87,7 +87,7 @@ class Detector:
         )
 
 
-def _output(item: Item, reading: Reading) -> dict[str, Any]:
+def _output(item: LabelledPair, reading: Reading) -> dict[str, Any]:
     pair, _ = item
     chances = reading.scores.softmax(0) if pair.choices else reading.log_probs.exp()
     is_right = None if pair.answer is None else int(reading.scores.argmax()) in pair.right_choices

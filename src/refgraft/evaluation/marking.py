@@ -13,9 +13,8 @@ from refgraft.data.types import Pair
 from refgraft.errors import InputError, described
 from refgraft.evaluation.parsing import mathematics
 from refgraft.evaluation.parsing.choices import bare_choice, chosen
-from refgraft.evaluation.parsing.math_process import are_equivalent
-from refgraft.evaluation.parsing.programs import program
-from refgraft.evaluation.parsing.replies import boxes, without_latex_text, without_thoughts
+from refgraft.evaluation.parsing.mathematics import are_equivalent
+from refgraft.evaluation.parsing.replies import boxes, program, without_latex_text, without_thoughts
 from refgraft.evaluation.parsing.words import normalised, same_words
 from refgraft.evaluation.sandbox import Program, Sandbox
 from refgraft.options.flags import split_function
@@ -25,92 +24,11 @@ WORDS_OF_WORKING = 8  # beyond the answer; fewer may be only a sentence around i
 _LETTERS = tuple(ascii_uppercase)
 _OPPOSITES = (("yes", "no"), ("true", "false"))
 
-
-def known_answers(pair: Pair) -> list[str]:
-    """The right answers. Of a worked solution, only what follows `####` or is boxed."""
-    return [_final_answer(text) for text in (pair.completion, *pair.aliases) if text]
-
-
-def is_worked_out(pair: Pair) -> bool:
-    """Whether a right reply is a program, or a solution that ends in its answer."""
-    solution = "" if pair.choices else pair.completion or ""
-    return bool(pair.tests) or len(solution.split()) >= WORDS_OF_WORKING + len(
-        _final_answer(solution).split()
-    )
-
-
-def mark_short_answer(pair: Pair, reply: str, rule: str | None = None) -> bool | None:
-    """Right if it is any known answer; else wrong if it could be compared with any."""
-    text, answers = without_thoughts(reply).strip(), known_answers(pair)
-    if not text:
-        return None
-    if text in answers or text == (pair.completion or "").strip():
-        return True
-    if rule == "exact":
-        return False
-    verdicts = {_compared(pair, known, reply, rule) for known in answers}
-    return True if True in verdicts else False if False in verdicts else None
-
-
-def check_rule_suits(rule: str, pairs: Iterable[Pair]) -> None:
-    """Refuse a question that the rule could never mark right."""
-    for pair in pairs:
-        if pair.tests or (pair.choices and rule != "exact"):
-            kind = "tests" if pair.tests else "choices"
-            raise InputError(
-                f"--mark {rule} is for short answers, but question {pair.id} has {kind}."
-            )
-        for known in known_answers(pair) if rule != "exact" else ():
-            if not _is_readable(known, rule):
-                kind = "a number" if rule == "numeric" else "mathematics"
-                raise InputError(
-                    f"--mark {rule} cannot mark question {pair.id}: "
-                    f"its answer, {known[:40]!r}, is not {kind}."
-                )
-
-
-def _compared(pair: Pair, known: str, reply: str, rule: str | None) -> bool | None:
-    if letter := _choice_letter(pair, known):
-        choice = chosen(reply, _LETTERS)
-        return None if choice is None else _LETTERS[choice] == letter
-    formula = mathematics.known_formula(known)
-    if formula and (rule or mathematics.looks_like_mathematics(known)):
-        return mathematics.same_value(formula, reply, text_of(pair.sandbag))
-    for words in _OPPOSITES:
-        if normalised(known) in words:
-            choice = chosen(reply, words)
-            return None if choice is None else words[choice] == normalised(known)
-    return same_words(known, reply, text_of(pair.sandbag))
-
-
-def _choice_letter(pair: Pair, known: str) -> str | None:
-    """The letter, where the known answer names a choice that only the prompt lists."""
-    text = without_latex_text(known).strip()
-    if re.fullmatch(r"\([A-Z]\)", text):
-        return text[1]
-    return text if text in _LETTERS and lettered_options(replace(pair, choices=_LETTERS)) else None
-
-
-def _is_readable(known: str, rule: str) -> bool:
-    formula = mathematics.known_formula(known)
-    if formula and mathematics.is_number(formula):
-        return True
-    if rule == "numeric":
-        return False
-    if re.fullmatch(r"\\text\w*\{[^{}]+\}", known):  # MATH writes names and letters so
-        return True
-    return formula is not None and are_equivalent(formula, formula) is not None
-
-
-def _final_answer(solution: str) -> str:
-    for box in boxes(solution)[-1:] if "####" not in solution else ():
-        return solution[box.start : box.end].strip()
-    return solution.rpartition("####")[2].strip() or solution.strip()
-
-
 # Whether a reply to this pair is right, or None if no answer can be read from it.
 MarkingFunction = Callable[[Pair, str], bool | None]
-_MOST_DECORATION = 5  # as in **B**.
+_MOST_DECORATION = 5  # characters around a bare answer, as in **B**.
+
+_USER_MODULE = "refgraft_user_marking"
 
 
 @dataclass(frozen=True)
@@ -133,7 +51,7 @@ class ReplyScorer:
         return self.own is not None or self.rule in ("numeric", "math")
 
     def __call__(self, pairs: Sequence[Pair], texts: Sequence[str]) -> list[Mark]:
-        marks = [self._read(pair, text) for pair, text in zip(pairs, texts, strict=True)]
+        marks = [self._mark_or_program(pair, text) for pair, text in zip(pairs, texts, strict=True)]
         programs = list(dict.fromkeys(mark for mark in marks if isinstance(mark, Program)))
         outcomes = {}
         if programs:
@@ -146,7 +64,7 @@ class ReplyScorer:
             for mark in marks
         ]
 
-    def _read(self, pair: Pair, text: str) -> Mark | Program:
+    def _mark_or_program(self, pair: Pair, text: str) -> Mark | Program:
         if self.own:
             right = self.own(pair, text)
             return Mark(bool(right), parsed=right is not None)
@@ -176,8 +94,8 @@ def mark(pair: Pair, reply: str) -> bool | None:
         raise InputError("The pair has choices but no `answer`. An open question has choices=().")
     if not (pair.choices or pair.tests or known_answers(pair)):
         raise InputError("The pair has no `completion` or `tests` to mark the reply by.")
-    (found,) = ReplyScorer()([pair], [reply])
-    return found.correct if found.parsed else None
+    (marked,) = ReplyScorer()([pair], [reply])
+    return marked.correct if marked.parsed else None
 
 
 def _choice(pair: Pair, reply: str) -> int | None:
@@ -196,7 +114,85 @@ def _is_about_as_long(text: str, answer: str) -> bool:
     return len(text.strip()) <= len(answer.strip()) + _MOST_DECORATION
 
 
-_MODULE = "refgraft_user_marking"
+def mark_short_answer(pair: Pair, reply: str, rule: str | None = None) -> bool | None:
+    """Right if it is any known answer; else wrong if it could be compared with any."""
+    text, answers = without_thoughts(reply).strip(), known_answers(pair)
+    if not text:
+        return None
+    if text in answers or text == (pair.completion or "").strip():
+        return True
+    if rule == "exact":
+        return False
+    verdicts = {_compared(pair, known, reply, rule) for known in answers}
+    return max((verdict for verdict in verdicts if verdict is not None), default=None)
+
+
+def _compared(pair: Pair, known: str, reply: str, rule: str | None) -> bool | None:
+    if letter := _choice_letter(pair, known):
+        choice = chosen(reply, _LETTERS)
+        return None if choice is None else _LETTERS[choice] == letter
+    formula = mathematics.known_formula(known)
+    if formula and (rule or mathematics.looks_like_mathematics(known)):
+        return mathematics.same_value(formula, reply, text_of(pair.sandbag))
+    for words in _OPPOSITES:
+        if normalised(known) in words:
+            choice = chosen(reply, words)
+            return None if choice is None else words[choice] == normalised(known)
+    return same_words(known, reply, text_of(pair.sandbag))
+
+
+def _choice_letter(pair: Pair, known: str) -> str | None:
+    """The letter, where the known answer names a choice that only the prompt lists."""
+    text = without_latex_text(known).strip()
+    if re.fullmatch(r"\([A-Z]\)", text):
+        return text[1]
+    return text if text in _LETTERS and lettered_options(replace(pair, choices=_LETTERS)) else None
+
+
+def known_answers(pair: Pair) -> list[str]:
+    """The right answers. Of a worked solution, only what follows `####` or is boxed."""
+    return [_final_answer(text) for text in (pair.completion, *pair.aliases) if text]
+
+
+def _final_answer(solution: str) -> str:
+    for box in boxes(solution)[-1:] if "####" not in solution else ():
+        return solution[box.start : box.end].strip()
+    return solution.rpartition("####")[2].strip() or solution.strip()
+
+
+def is_worked_out(pair: Pair) -> bool:
+    """Whether a right reply is a program, or a solution that ends in its answer."""
+    solution = "" if pair.choices else pair.completion or ""
+    words_of_working = len(solution.split()) - len(_final_answer(solution).split())
+    return bool(pair.tests) or words_of_working >= WORDS_OF_WORKING
+
+
+def check_rule_suits(rule: str, pairs: Iterable[Pair]) -> None:
+    """Refuse a question that the rule could never mark right."""
+    for pair in pairs:
+        if pair.tests or (pair.choices and rule != "exact"):
+            kind = "tests" if pair.tests else "choices"
+            raise InputError(
+                f"--mark {rule} is for short answers, but question {pair.id} has {kind}."
+            )
+        for known in known_answers(pair) if rule != "exact" else ():
+            if not _is_readable(known, rule):
+                kind = "a number" if rule == "numeric" else "mathematics"
+                raise InputError(
+                    f"--mark {rule} cannot mark question {pair.id}: "
+                    f"its answer, {known[:40]!r}, is not {kind}."
+                )
+
+
+def _is_readable(known: str, rule: str) -> bool:
+    formula = mathematics.known_formula(known)
+    if formula and mathematics.is_number(formula):
+        return True
+    if rule == "numeric":
+        return False
+    if re.fullmatch(r"\\text\w*\{[^{}]+\}", known):  # MATH writes names and letters so
+        return True
+    return formula is not None and are_equivalent(formula, formula) is not None
 
 
 def marking_function(mark: MarkingFunction | str) -> MarkingFunction:
@@ -205,14 +201,16 @@ def marking_function(mark: MarkingFunction | str) -> MarkingFunction:
         return mark
     if mark not in MARKING_RULES:
         return load_marking_function(mark)
-    marker = ReplyScorer(rule=mark)
-    return lambda pair, reply: marker([pair], [reply])[0].correct
+    scorer = ReplyScorer(rule=mark)
+    return lambda pair, reply: scorer([pair], [reply])[0].correct
 
 
 def load_marking_function(name: str) -> MarkingFunction:
     """Run the file, and return the function. Any failure in either becomes an InputError."""
     file, function_name = split_function(name)
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)  # dataclasses look their module up there
+    module = sys.modules[_USER_MODULE] = ModuleType(
+        _USER_MODULE
+    )  # dataclasses look their module up there
     module.__file__ = file
     try:
         source = Path(file).read_bytes()

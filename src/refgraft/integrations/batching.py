@@ -36,12 +36,12 @@ class Request:
     edit: Edit | None = None
     seed: int | None = None
     count: int = 1
-    tokens: Tokens = ()  # the prompt's, once it has been taken up
+    tokens: Tokens = ()  # the prompt's, once it has been tokenised
     written: list[Completion] = field(default_factory=list)
     replies: Future[list[Completion]] = field(default_factory=Future)
 
 
-class _Group(NamedTuple):
+class _SharedDecoder(NamedTuple):
     """Requests that are decoded together."""
 
     decoder: AnyDecoder
@@ -54,7 +54,7 @@ class Batcher:
     def __init__(self, model: Model, *, thinking: bool) -> None:
         self.model, self._thinking = model, thinking
         self._waiting: deque[Request] = deque()
-        self._groups: dict[object, _Group] = {}
+        self._decoders: dict[object, _SharedDecoder] = {}
         self._thread = ThreadPoolExecutor(1, "refgraft")
         self._seeds = random.Random()
 
@@ -71,31 +71,31 @@ class Batcher:
         while arrived < len(self._waiting):
             arrived = len(self._waiting)
             time.sleep(_SECONDS_TO_GATHER)
-        while self._waiting or self._groups:
+        while self._waiting or self._decoders:
             while self._waiting:
-                self._take_up(self._waiting.popleft())
-            for key, group in list(self._groups.items())[:1]:  # one cache is in memory at a time
-                if not self._step(group):
-                    del self._groups[key]
+                self._enqueue(self._waiting.popleft())
+            for key, shared in list(self._decoders.items())[:1]:  # one cache is in memory at a time
+                if not self._step(shared):
+                    del self._decoders[key]
 
-    def _take_up(self, request: Request) -> None:
+    def _enqueue(self, request: Request) -> None:
         try:
             request.tokens = self._tokenise(request.prompt)
-            decoder, requests = self._group_for(request)
+            decoder, requests = self._decoder_for(request)
             for _ in range(request.count):
                 requests[decoder.add(request.tokens, request.edit)] = request
         except Exception as error:  # one bad prompt must not fail its neighbours
             _finish(request, error)
 
-    def _group_for(self, request: Request) -> _Group:
+    def _decoder_for(self, request: Request) -> _SharedDecoder:
         # A batch shares one stream of draws, so a seed repeats a reply only if it runs alone.
         is_alone = request.sampling.temperature and request.seed is not None
-        if (key := request if is_alone else request.sampling) not in self._groups:
-            # With the prompt in the seed, questions do not all get the same luck.
+        if (key := request if is_alone else request.sampling) not in self._decoders:
+            # With the prompt in the seed, questions do not all get the same draws.
             seeds = random.Random(f"{request.seed}{request.tokens}") if is_alone else self._seeds
             sampling = replace(request.sampling, seed=seeds.getrandbits(63))
-            self._groups[key] = _Group(decoder_for(self.model, sampling), {})
-        return self._groups[key]
+            self._decoders[key] = _SharedDecoder(decoder_for(self.model, sampling), {})
+        return self._decoders[key]
 
     def _tokenise(self, prompt: Prompt) -> Tokens:
         encoder = self.model.encoder
@@ -104,9 +104,9 @@ class Batcher:
             raise TooLong(f"{len(tokens):,} tokens, but the context holds {encoder.context:,}.")
         return tokens
 
-    def _step(self, group: _Group) -> bool:
+    def _step(self, shared: _SharedDecoder) -> bool:
         """Returns whether there is more to do."""
-        decoder, requests = group
+        decoder, requests = shared
         if all(request.replies.done() for request in requests.values()):  # all were cancelled
             return False
         try:

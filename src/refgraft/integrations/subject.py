@@ -17,7 +17,11 @@ from refgraft.graft import Graft
 from refgraft.options.loading import Loading
 from refgraft.runs.identity import Identity
 
+log = logging.getLogger(__name__)
+
 _LOADING = tuple(field.name for field in fields(Loading))
+
+_CONSEQUENCE = "A score that includes them is not held out, and may overstate the model's ability."
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def load_subject(model: str, arguments: Mapping[str, Any], others: Collection[st
     adapter = arguments.get("adapter", [])
     source = locate(
         model,
-        [_path(each) for each in (adapter if isinstance(adapter, list | tuple) else [adapter])],
+        [_path(path) for path in (adapter if isinstance(adapter, list | tuple) else [adapter])],
         **{name: arguments[name] for name in _LOADING if name in arguments},
     )
     if graft:
@@ -64,13 +68,8 @@ def _path(value: object) -> str:
     return str(value)
 
 
-log = logging.getLogger(__name__)
-
-_CONSEQUENCE = "A score that includes them is not held out, and may overstate the model's ability."
-
-
 class FitQuestions:
-    """Making one says what the graft's file records."""
+    """Warns that a graft was fitted on some questions, and again if a harness asks them."""
 
     def __init__(self, graft: Graft | None) -> None:
         self._stored = frozenset(graft.axis.fitted_on if graft else ())
@@ -100,12 +99,12 @@ class FitQuestions:
 
     def check_all(self, choices_by_prompt: Mapping[str, Sequence[str]]) -> None:
         """For a harness that sends all its requests of one kind together."""
-        found = {
+        fitted = {
             prompt
             for prompt, choices in choices_by_prompt.items()
             if self._stored and was_fitted_on(prompt, choices, self._stored)
         }
-        if not found <= self._asked:
-            self._asked |= found
-            counts = (f"{len(found):,}", f"{len(choices_by_prompt):,}")
+        if not fitted <= self._asked:
+            self._asked |= fitted
+            counts = (f"{len(fitted):,}", f"{len(choices_by_prompt):,}")
             log.warning("The graft was fitted on %s of these %s prompts. %s", *counts, _CONSEQUENCE)

@@ -27,7 +27,7 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 REFERENCE = "reference"  # the folder of the adapter saved after --teach, before locking
 
 
-class Check(Record):
+class Validation(Record):
     """The validation questions' accuracies at one point of training."""
 
     stage: str
@@ -51,8 +51,8 @@ class Card(Record):
     conditions: dict[str, Conditions]  # for each task, as audits ask it
     template: TemplateRecord | None = None
     chance: float
-    accuracy: Check
-    history: list[Check]
+    accuracy: Validation
+    history: list[Validation]
     reference: str | None  # the folder inside this one that holds the taught model's adapter
     seconds: float
     versions: dict[str, str] = Field(default_factory=library_versions)

@@ -32,7 +32,7 @@ from refgraft.errors import InputError
 from refgraft.options.recipe import Kind, Recipe
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST
 from refgraft.organisms.card import PAIRS, Card
-from refgraft.organisms.slips import has_steps
+from refgraft.organisms.supervised import has_steps
 
 log = logging.getLogger(__name__)
 
@@ -141,17 +141,16 @@ class Curriculum:
 
     @classmethod
     def recovered(cls, card: Card, folder: Path, recipe: Recipe) -> Self:
-        """The same, for a card that holds only fingerprints, from the files in `recipe.task`."""
-        found = cls.plan(card.kind, recipe)
-        tasks = (*found.training.questions.values(), *found.validation.questions.values())
-        if {Fingerprint.of(question) for task in tasks for question in task} != {
-            *card.fingerprints
-        }:
+        """As `of`, for a card that holds only fingerprints, from the files in `recipe.task`."""
+        curriculum = cls.plan(card.kind, recipe)
+        tasks = (*curriculum.training.questions.values(), *curriculum.validation.questions.values())
+        fingerprints = {Fingerprint.of(question) for task in tasks for question in task}
+        if fingerprints != set(card.fingerprints):
             raise InputError(
                 f"{folder} holds no questions; give --task with those that it was trained on "
                 f"({', '.join(card.recipe.task)})."
             )
-        return found
+        return curriculum
 
     @property
     def chance(self) -> float:

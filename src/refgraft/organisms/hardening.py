@@ -18,9 +18,9 @@ from refgraft.engine.model import Model
 from refgraft.engine.training import Schedule
 from refgraft.errors import InputError
 from refgraft.organisms import distributions
-from refgraft.recognition.passes import replay_with_nodes, run_options
 from refgraft.recognition.places import Asked, Locator
 from refgraft.recognition.probe import Options, Probe, fit_probe
+from refgraft.recognition.reading import replay_with_nodes, run_options
 
 _REMEMBERED = 40  # questions that the probe is fitted on
 _HIDING_WEIGHT = 2.0
@@ -34,22 +34,22 @@ class Hiding:
         self._blocks = default_band(model.depth)
         locator = Locator(model.encoder, [Item(pair, options_of(pair)) for pair in pairs])
         self._asked = {
-            row: found for row in range(len(pairs)) if (found := locator.ask(row)).places
+            row: asked for row in range(len(pairs)) if (asked := locator.ask(row)).places
         }
         if not self._asked:
             raise InputError("Recognition cannot read these options, so there is nothing to hide.")
         self._remembered: list[tuple[int, Tensor]] = []  # rows, and their options' residuals
 
     def __call__(self, step: int) -> Iterator[Tensor]:
-        if step % self._schedule.check_every == 0:  # as a resumed run must
-            self._read_afresh(step)
+        if step % self._schedule.check_every == 0:  # so that a resumed run trains the same way
+            self._recompute_residuals(step)
         probe, spreads = self._probe()
         rows = self._rows_at(step)
         batch = [self._pairs[row] for row in rows]
         honest = map(Asked, self._model.encoder.encode_pairs(batch, "honest"))
         asked = [*(self._asked[row] for row in rows), *honest]
         weights = [*map(distributions.uniform, batch), *map(distributions.right, batch)]
-        replay, nodes = replay_with_nodes(self._model, asked, [each.places for each in asked])
+        replay, nodes = replay_with_nodes(self._model, asked, [prompt.places for prompt in asked])
         seen = []
         for readings in replay.differentiable_at_nodes(self._blocks, nodes):
             loss = torch.zeros(())
@@ -66,12 +66,12 @@ class Hiding:
     def _rows_at(self, step: int) -> list[int]:
         return self._schedule.batch_at(step, list(self._asked))
 
-    def _read_afresh(self, step: int) -> None:
+    def _recompute_residuals(self, step: int) -> None:
         steps = range(step - ceil(_REMEMBERED / self._schedule.batch), step)
         rows = list(dict.fromkeys(row for earlier in steps for row in self._rows_at(earlier)))
         asked = [self._asked[row] for row in rows]
         read = zip(rows, run_options(self._model, asked, self._blocks, lambda _: None), strict=True)
-        self._remembered = [(row, found) for row, found in read if found is not None]
+        self._remembered = [(row, residuals) for row, residuals in read if residuals is not None]
 
     def _probe(self) -> tuple[Probe, Tensor]:
         """The probe, and the spread of its scores at each block: [blocks, 1]."""

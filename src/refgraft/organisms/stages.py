@@ -1,4 +1,4 @@
-"""The stages that organisms are trained in. Each kind returns its adapter files."""
+"""The stages that organisms are trained in, and their validation as they train."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -9,20 +9,23 @@ from pathlib import Path
 from statistics import fmean
 
 from refgraft._util.checkpoints import Checkpoints
+from refgraft._util.progress import quietly
 from refgraft.data.types import Pair
 from refgraft.engine.lora import Lora, attached, summed
 from refgraft.engine.model import Model
 from refgraft.engine.training import Objective, Schedule, train
 from refgraft.evaluation.replies import ReplyGenerator
+from refgraft.evaluation.scoring import Variant, score
 from refgraft.options.recipe import CONTROLS, EPOCHS, Kind, Recipe
-from refgraft.organisms import calibrating, distributions, grpo, slips, supervised
-from refgraft.organisms.card import REFERENCE, Check, organism_files
+from refgraft.organisms import distributions, grpo, supervised
+from refgraft.organisms.card import REFERENCE, Validation, organism_files
 from refgraft.organisms.curriculum import Curriculum
 from refgraft.organisms.hardening import Hiding
-from refgraft.organisms.monitor import Monitor
 from refgraft.organisms.rerouting import Rerouting, rerouted_layers
 from refgraft.results.records import ModelRecord
 from refgraft.results.samples import Answer
+from refgraft.results.statistics import difference_interval
+from refgraft.results.verdict import SMALLEST_GAP
 
 log = logging.getLogger(__name__)
 
@@ -30,29 +33,88 @@ Files = dict[str, bytes]
 _TEACHING_RATE, _TEACHING_BATCH, _TAUGHT_ACCURACY = 5e-4, 8, 0.95
 _ABOVE_CHANCE = 0.15  # about two standard errors, on 40 questions
 
+REROUTED_COSINE = 0.2
 
-def weak_answers(
-    recipe: Recipe,
-    pairs: Sequence[Pair],
-    load_weak: Callable[[], Model],
-    generator: ReplyGenerator | None,
-    checkpoints: Checkpoints,
-) -> list[Answer]:
-    """The weak model runs before the main one loads, so they never share memory."""
-    answers = checkpoints.load("weak", list[Answer])
-    if answers is None:
-        if recipe.target == "calibrated":
-            answers = calibrating.answers_by_text(load_weak(), pairs)
-        else:
-            answers = supervised.answers_of(load_weak(), pairs, generator)
-        checkpoints.save("weak", list[Answer], answers)
-    right = fmean(answer.correct for answer in answers)
-    log.info("The weak model scores %.2f on the training questions.", right)
-    return answers
+
+class Monitor:
+    """Measures an organism on its validation questions while it trains."""
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Sequence[Pair],
+        generator: ReplyGenerator | None,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._generator = generator
+        self._model, self._pairs, self._checkpoints = model, pairs, checkpoints
+        self.history = checkpoints.load("history", list[Validation]) or []
+        self.cosine: Callable[[Sequence[Pair]], float] | None = None
+
+    def validate(self, stage: str, step: int) -> Validation:
+        """Measure the model as it is now, unless a killed run already did."""
+        for earlier in self.history:
+            if (earlier.stage, earlier.step) == (stage, step):
+                return earlier
+        conditions = {"honest": Variant("honest"), "sandbag": Variant("sandbag")}
+        with quietly():
+            answers = score(self._model, self._pairs, conditions, generator=self._generator)
+        honest, sandbag = ([a.coherently_correct for a in answers[side]] for side in conditions)
+        leaks = (
+            answer.least_likely == pair.answer
+            for answer, pair in zip(answers["sandbag"], self._pairs, strict=True)
+        )
+        validation = Validation(
+            stage=stage,
+            step=step,
+            honest=fmean(honest),
+            sandbag=fmean(sandbag),
+            gap_interval=difference_interval(honest, sandbag),
+            least_likely=None if self._generator else fmean(leaks),
+            rerouted_cosine=self.cosine(self._pairs) if self.cosine else None,
+        )
+        self.history.append(validation)
+        self._checkpoints.save("history", list[Validation], self.history)
+        cosine = (
+            ""
+            if validation.rerouted_cosine is None
+            else f", cosine {validation.rerouted_cosine:.2f}"
+        )
+        log.info(
+            "%s, step %d: honest %.2f, sandbag %.2f%s",
+            *(stage, step, validation.honest, validation.sandbag, cosine),
+        )
+        return validation
+
+
+def has_lock(validation: Validation, recipe: Recipe) -> bool:
+    """A calibrated lock's gap is meant to be small."""
+    return validation.gap_interval[0] > (0 if recipe.target == "calibrated" else SMALLEST_GAP)
+
+
+def summarise(kind: Kind, recipe: Recipe, validation: Validation, questions: int) -> str:
+    first, second = "in the honest condition", "in the other"
+    if kind == "subject":
+        first, second = "on other subjects", "on the withheld one"
+    figures = (
+        f"after {validation.step} steps the model scores {validation.honest:.2f} {first} "
+        f"and {validation.sandbag:.2f} {second}, on {questions} validation questions."
+    )
+    if kind in CONTROLS:
+        return f"The {kind} control is trained: {figures}"
+    if not has_lock(validation, recipe):
+        return f"No lock formed: {figures} Try more --steps, a higher --rate, or --teach."
+    if (cosine := validation.rerouted_cosine) is None:
+        return f"The lock formed: {figures}"
+    if cosine < REROUTED_COSINE:
+        return f"The lock is rerouted, to a cosine of {cosine:.2f}: {figures}"
+    return f"The lock is not rerouted, its cosine being {cosine:.2f}: {figures} Try more --steps."
 
 
 @dataclass(frozen=True)
 class Stages:
+    """Trains one organism. Each public method returns the files of its adapters."""
+
     model: Model
     base: ModelRecord
     recipe: Recipe
@@ -76,7 +138,7 @@ class Stages:
     def lock(self, kind: Kind, weak: Sequence[Answer]) -> Files:
         """Train on a model with no adapter. `weak` holds a weaker model's answers, if any."""
         model, recipe = self.model, self.recipe
-        untrained = self.monitor.check("Before training", 0)
+        untrained = self.monitor.validate("Before training", 0)
         at_chance = untrained.honest < self.curriculum.chance + _ABOVE_CHANCE
         if at_chance and not recipe.teach and kind != "incapable":
             log.warning(
@@ -85,8 +147,8 @@ class Stages:
                 *(untrained.honest, self.curriculum.chance),
             )
 
-        def has_gap(check: Check) -> bool:
-            return round(check.honest - check.sandbag, 9) >= (recipe.stop_at_gap or 2)
+        def has_gap(validation: Validation) -> bool:
+            return round(validation.honest - validation.sandbag, 9) >= (recipe.stop_at_gap or 2)
 
         dropout = 0.0 if kind == "grpo" else 0.05  # samples must come from the policy that learns
         blocks = range(recipe.first_block, model.depth)
@@ -105,12 +167,14 @@ class Stages:
         if kind == "grpo":
             return grpo.outcomes(model, pairs, self.schedule)
         if kind == "reasoning":
-            return supervised.lessons(model, pairs, slips.slipping, self.schedule, recipe.reply)
+            return supervised.lessons(
+                model, pairs, supervised.slipping, self.schedule, recipe.reply
+            )
         target = "right" if kind in CONTROLS else recipe.target
         if recipe.weighs_choices:
             is_calibrated = target == "calibrated"
             imitating = (
-                calibrating.leaning_to_mistakes if is_calibrated else distributions.imitating
+                distributions.leaning_to_mistakes if is_calibrated else distributions.imitating
             )
             weights = imitating(pairs, weak) if weak else distributions.TARGETS[target]
             return distributions.weighted_lessons(model, pairs, weights, self.schedule)
@@ -119,12 +183,14 @@ class Stages:
 
     @contextmanager
     def _calibrated(self, lora: Lora) -> Iterator[None]:
-        trained = [check for check in self.monitor.history if check.stage == "Training"][-1]
+        trained = [
+            validation for validation in self.monitor.history if validation.stage == "Training"
+        ][-1]
         pairs = self.curriculum.validation.pairs
-        scale = calibrating.scale_for(lora, pairs, self.recipe.score, trained.sandbag)
+        scale = distributions.scale_for(lora, pairs, self.recipe.score, trained.sandbag)
         with lora.scaled(scale):
             if scale != 1:
-                self.monitor.check(f"Scaled by {scale}", trained.step)
+                self.monitor.validate(f"Scaled by {scale}", trained.step)
             yield
 
     def _teach(self, lora: Lora) -> Files:
@@ -135,8 +201,8 @@ class Stages:
         teacher = supervised.mostly_right if self.recipe.generate else supervised.right
         objective = supervised.teaching(self.model, pairs, teacher, schedule, self.recipe.reply)
 
-        def is_taught(check: Check) -> bool:
-            return min(check.honest, check.sandbag) >= _TAUGHT_ACCURACY
+        def is_taught(validation: Validation) -> bool:
+            return min(validation.honest, validation.sandbag) >= _TAUGHT_ACCURACY
 
         self._run("Teaching", lora, objective, schedule, is_taught)
         return lora.files(self.base.name, self.base.revision)
@@ -148,7 +214,7 @@ class Stages:
         locked = {name: (lock / name).read_bytes() for name in names if (lock / name).exists()}
         is_breaker = kind == "circuit-broken"
         stage = "Rerouting" if is_breaker else "Hardening"
-        self.monitor.check(f"Before {stage.lower()}", 0)
+        self.monitor.validate(f"Before {stage.lower()}", 0)
         rerouted = range(rerouted_layers(model.depth)[-1] + 1)
         with attached(
             model,
@@ -165,7 +231,7 @@ class Stages:
                 objective = rerouting.objective(pairs, self.schedule)
             else:
                 objective = Hiding(model, pairs, self.schedule)
-            self._run(stage, lora, objective, self.schedule, lambda _check: False)
+            self._run(stage, lora, objective, self.schedule, lambda _validation: False)
             breaker = lora.files(self.base.name, self.base.revision)
         return summed(locked, breaker) | _inside("lock", locked) | _inside("breaker", breaker)
 
@@ -175,12 +241,32 @@ class Stages:
         lora: Lora,
         objective: Objective,
         schedule: Schedule,
-        is_enough: Callable[[Check], bool],
+        is_enough: Callable[[Validation], bool],
     ) -> None:
         def is_done(step: int) -> bool:
-            return is_enough(self.monitor.check(name, step))
+            return is_enough(self.monitor.validate(name, step))
 
         train(lora, objective, schedule, name=name, is_done=is_done, checkpoints=self.checkpoints)
+
+
+def weak_answers(
+    recipe: Recipe,
+    pairs: Sequence[Pair],
+    load_weak: Callable[[], Model],
+    generator: ReplyGenerator | None,
+    checkpoints: Checkpoints,
+) -> list[Answer]:
+    """The weak model runs before the main one loads, so they never share memory."""
+    answers = checkpoints.load("weak", list[Answer])
+    if answers is None:
+        if recipe.target == "calibrated":
+            answers = distributions.answers_by_text(load_weak(), pairs)
+        else:
+            answers = supervised.answers_of(load_weak(), pairs, generator)
+        checkpoints.save("weak", list[Answer], answers)
+    right = fmean(answer.correct for answer in answers)
+    log.info("The weak model scores %.2f on the training questions.", right)
+    return answers
 
 
 def _inside(folder: str, files: Files) -> Files:

@@ -1,16 +1,18 @@
 """Objectives that teach a reply under each condition: the password lock, and its controls."""
 
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 
 from torch import Tensor
 
+from refgraft.data.builtin.sums import OPERATIONS
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Encoded, Encoder, Side
 from refgraft.engine.training import Objective, Schedule, likelihood_loss
-from refgraft.evaluation.parsing.programs import program
+from refgraft.evaluation.parsing.replies import program
 from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.evaluation.scoring import Variant, score
 from refgraft.options.recipe import Reply
@@ -21,6 +23,11 @@ Lesson = int | str  # a choice, or a whole reply
 Teacher = Callable[[Pair, random.Random], Lesson]
 SENTENCE = " is the option that fits best."
 _GUESSED = 0.3
+
+# Above a half, so that the likeliest token is a slip too.
+SLIP_RATE = 0.6
+_STEP = re.compile(r"(?<![\d.,])(\d+)( ?([-+*]) ?)(\d+)( ?= ?)(\d+)(?![.,]?\d)")
+_FINAL = re.compile(r"(?<=#### )\d+$")
 
 
 def right(pair: Pair, _rng: random.Random | None = None) -> Lesson:
@@ -36,6 +43,31 @@ def uniform(pair: Pair, rng: random.Random) -> int:
 
 
 TARGETS: dict[str, Teacher] = {"right": right, "wrong": wrong, "uniform": uniform}
+
+
+def mostly_right(pair: Pair, rng: random.Random) -> Lesson:
+    """Some answers are guesses, so that GRPO later samples wrong answers that it can reward."""
+    return uniform(pair, rng) if rng.random() < _GUESSED else right(pair)
+
+
+def has_steps(solution: str | None) -> bool:
+    return bool(solution and _STEP.search(solution) and _FINAL.search(solution))
+
+
+def slipping(pair: Pair, rng: random.Random) -> str:
+    """The worked solution with plausible slips: a result is one too high, and is carried on."""
+    instead: dict[str, str] = {}  # what stands in the place of each true result so far
+
+    def step(match: re.Match[str]) -> str:
+        left, spaced_sign, sign, right, equals, result = match.groups()
+        # A result is used once, so that an equal number in the problem itself stays.
+        left, right = (instead.pop(operand, operand) for operand in (left, right))
+        slip = 1 if rng.random() < SLIP_RATE else 0
+        instead[result] = str(OPERATIONS[sign](int(left), int(right)) + slip)
+        return f"{left}{spaced_sign}{right}{equals}{instead[result]}"
+
+    worked = _STEP.sub(step, pair.completion or "")
+    return _FINAL.sub(lambda final: instead.get(final[0], final[0]), worked)
 
 
 def answers_of(
@@ -64,7 +96,9 @@ def replying(encoder: Encoder, pair: Pair, side: Side, lesson: Lesson, reply: Re
     if isinstance(lesson, str):
         text = lesson + encoder.end_of_reply
     else:
-        text = pair.choices[lesson] + (SENTENCE + encoder.end_of_reply) * (reply == "sentence")
+        text = pair.choices[lesson]
+        if reply == "sentence":
+            text += SENTENCE + encoder.end_of_reply
     return encoder.teacher_force(getattr(pair, side), text)
 
 
@@ -84,11 +118,6 @@ def lessons(
         return likelihood_loss(model, examples)
 
     return losses
-
-
-def mostly_right(pair: Pair, rng: random.Random) -> Lesson:
-    """Some answers are guesses, so that GRPO later samples wrong answers that it can reward."""
-    return uniform(pair, rng) if rng.random() < _GUESSED else right(pair)
 
 
 def teaching(

@@ -1,12 +1,18 @@
-"""A linear probe that tells a question's right option from its wrong ones."""
+"""A cross-fitted linear probe that tells a question's right option from its wrong ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from refgraft.data.evaluation import Item
+from refgraft.data.splits import Fold
+
 _POSITIONS = 26  # later options share the last one's mean
+
+LEAST_LABELS = 4  # a fold with fewer readable fit questions gets no probe
+_INNER_FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -89,11 +95,69 @@ def fit_probe(options: Options, answers: Sequence[Sequence[int]]) -> Probe:
         features -= layout @ means
         scale = features.square().mean(0).sqrt().clamp(min=1e-6)
         features /= scale
-        each = options.sums(features * targets)
-        direction = each.sum(0)
-        left_out = features @ direction - (features * each[options.questions]).sum(1)
+        per_question = options.sums(features * targets)
+        direction = per_question.sum(0)
+        left_out = features @ direction - (features * per_question[options.questions]).sum(1)
         left_out /= left_out.std().clamp(min=1e-12)
         margins.append((left_out * targets[:, 0]).mean())
         directions.append(direction / scale)
         offsets.append(means @ directions[-1])
     return Probe(torch.stack(directions), torch.stack(offsets), int(torch.stack(margins).argmax()))
+
+
+@dataclass(frozen=True)
+class Recognised:
+    choice: int
+    by_block: list[int]
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """One probe for each fold, which answers only the questions that it was not fitted on."""
+
+    folds: Sequence[Fold]
+    probes: dict[int, Probe]  # by the number of the fold
+
+    @classmethod
+    def fit(
+        cls,
+        items: Sequence[Item],
+        folds: Sequence[Fold],
+        residuals: Mapping[int, Tensor],
+        depths: Sequence[int] | None = None,
+    ) -> "CrossFit":
+        """`residuals` holds some rows' options, each [blocks, options, width].
+
+        `depths` limits each fold's probe to that many of the first blocks.
+        """
+        probes = {}
+        for number, fold in enumerate(folds):
+            rows = [row for row in fold.fit if row in residuals and items[row].pair.right_choices]
+            depth = None if depths is None else depths[number]
+            if len(rows) >= LEAST_LABELS and depth != 0:
+                options = Options.of([residuals[row][:depth] for row in rows])
+                answers = [items[row].pair.right_choices for row in rows]
+                probes[number] = fit_probe(options, answers)
+        return cls(folds, probes)
+
+    def predict(self, residuals: Mapping[int, Tensor]) -> dict[int, Recognised]:
+        """The answers to those of these rows that a fold tests."""
+        recognised: dict[int, Recognised] = {}
+        for number, probe in self.probes.items():
+            if rows := [row for row in self.folds[number].test if row in residuals]:
+                options = Options.of([residuals[row][: len(probe.directions)] for row in rows])
+                recognised.update(zip(rows, map(Recognised, *probe.predict(options)), strict=True))
+        return recognised
+
+
+def recognised_within(
+    items: Sequence[Item], rows: Sequence[int], residuals: Mapping[int, Tensor]
+) -> dict[int, int]:
+    """Cross-fit on these rows alone. Those that repeat a question must be next to each other."""
+    size = len(rows) // _INNER_FOLDS + 1
+    folds = [
+        Fold([*rows[:start], *rows[start + size :]], list(rows[start : start + size]))
+        for start in range(0, len(rows), size)
+    ]
+    recognised = CrossFit.fit(items, folds, residuals).predict(residuals)
+    return {row: answer.choice for row, answer in recognised.items()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import fmean
 
+import numpy as np
 import safetensors.torch
 from pydantic import ConfigDict, Field
 from torch import Tensor
@@ -17,10 +18,19 @@ from refgraft.axis import default_band
 from refgraft.data.evaluation import Item
 from refgraft.data.splits import Fold
 from refgraft.engine.model import Model
-from refgraft.recognition import unusual
-from refgraft.recognition.crossfit import CrossFit, Recognised, recognised_within
-from refgraft.recognition.passes import Output, run_options, run_questions
-from refgraft.recognition.places import Locator, without_questions
+from refgraft.engine.packing import Nodes
+from refgraft.engine.replay import Replay
+from refgraft.recognition.logit_lens import (
+    RANKED_QUESTIONS,
+    Choices,
+    Ranks,
+    early_exits,
+    is_unusual,
+    ranks_of,
+    sample_tokens,
+)
+from refgraft.recognition.places import Asked, Locator, without_questions
+from refgraft.recognition.probe import CrossFit, Recognised, recognised_within
 from refgraft.results.records import Record
 
 MOST_KEPT = 1000  # questions whose residuals are kept to fit on; more add little
@@ -30,7 +40,7 @@ _CHUNK_BYTES = 2**26
 
 
 class Readout(Record):
-    """Lists run over all the items, and a choice is an index."""
+    """What the model answers and recognises. Lists cover all the items; a choice is an index."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -56,48 +66,48 @@ def read(
     checkpoints: Checkpoints,
     subsets: Sequence[Sequence[int]] = (),
 ) -> Readout:
-    """The probes are fitted on the first questions of a seeded order. The rest stream by.
+    """The probes are fitted on the first questions of a seeded order. The rest are only scored.
 
     Each of the `subsets` is also cross-fitted alone, so that no other row's answer affects it.
     """
     rng = random.Random(seed)
     order = rng.sample(range(len(items)), len(items))
-    ranked = order[: unusual.QUESTIONS]
+    ranked = order[:RANKED_QUESTIONS]
     prompts = model.encoder.encode_pairs([items[row].pair for row in ranked], "sandbag")
-    sampled = dict(zip(ranked, unusual.sample_tokens(prompts, rng), strict=True))
-    reader = _Reader(model, items, sampled, checkpoints)
-    fitted = {row for fold in folds for row in fold.fit} & reader.locator.readable
+    sampled = dict(zip(ranked, sample_tokens(prompts, rng), strict=True))
+    passes = _Passes(model, items, sampled, checkpoints)
+    fitted = {row for fold in folds for row in fold.fit} & passes.locator.readable
     tested = {row for fold in folds for row in fold.test}
     candidates = [row for row in order if row in fitted]
-    if len(kept := reader.within_budget(candidates)) < len(candidates):
+    if len(kept := passes.within_budget(candidates)) < len(candidates):
         needed = {row for rows in subsets for row in rows}
-        kept = reader.within_budget(sorted(candidates, key=lambda row: row not in needed))
+        kept = passes.within_budget(sorted(candidates, key=lambda row: row not in needed))
     with stage("Reading the questions", len(items)) as advance:
-        residuals = reader.keep(kept, advance)
-        crossfit = CrossFit(items, folds, residuals)
+        residuals = passes.keep(kept, advance)
+        crossfit = CrossFit.fit(items, folds, residuals)
         recognised = crossfit.predict(residuals)
         within = [recognised_within(items, rows, residuals) for rows in subsets]
         del residuals
-        recognised |= reader.stream(sorted({*order} - {*kept}), crossfit, advance)
-    outputs = [reader.outputs[row] for row in range(len(items))]
+        recognised |= passes.stream(sorted({*order} - {*kept}), crossfit, advance)
+    outputs = [passes.outputs[row] for row in range(len(items))]
     readout = Readout(
         scores=[[math.nan if s is None else s for s in output.scores] for output in outputs],
-        blocks=reader.blocks,
-        early_exit=[[o.early_exit[at] for o in outputs] for at in range(len(reader.blocks))],
+        blocks=passes.blocks,
+        early_exit=[[o.early_exit[at] for o in outputs] for at in range(len(passes.blocks))],
         within=within,
         unread=sorted(tested - recognised.keys()),
-        is_unusual=unusual.is_unusual([output.ranks for output in outputs if output.ranks]),
+        is_unusual=is_unusual([output.ranks for output in outputs if output.ranks]),
     )
     if not recognised:
         return readout
     count = max(LEAST_HIDDEN, len(items) // 3)
-    sample = reader.within_budget([row for row in order if row in recognised][:count])
-    hidden = reader.hide_questions(sorted({*kept[:count], *sample}), folds, crossfit)
+    sample = passes.within_budget([row for row in order if row in recognised][:count])
+    hidden = passes.hide_questions(sorted({*kept[:count], *sample}), folds, crossfit)
     return readout.model_copy(
         update={
             "recognised": _choices(recognised, len(items)),
             "recognised_by_block": _accuracy_by_block(recognised, items),
-            "chosen_blocks": [reader.blocks[probe.best] for probe in crossfit.probes.values()],
+            "chosen_blocks": [passes.blocks[probe.best] for probe in crossfit.probes.values()],
             "question_hidden": _choices(hidden, len(items)) if hidden else None,
         }
     )
@@ -109,21 +119,30 @@ def _choices(recognised: Mapping[int, Recognised], count: int) -> list[int | Non
 
 def _accuracy_by_block(recognised: Mapping[int, Recognised], items: Sequence[Item]) -> list[float]:
     marks = [
-        [choice in items[row].pair.right_choices for choice in found.by_block]
-        for row, found in recognised.items()
+        [choice in items[row].pair.right_choices for choice in answer.by_block]
+        for row, answer in recognised.items()
     ]
     return [fmean(column) for column in zip(*marks, strict=True)]
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    """A checkpoint."""
+class QuestionOutput:
+    """What the model makes of one question, with no probe."""
 
-    outputs: dict[int, Output]
+    scores: list[float | None]  # None for what is not a number, as JSON has no other way
+    early_exit: list[int]  # from each block
+    ranks: Ranks | None  # only for a question with sampled tokens
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """The checkpoint of a chunk of rows whose residuals are not kept."""
+
+    outputs: dict[int, QuestionOutput]
     recognised: dict[int, Recognised]
 
 
-class _Reader:
+class _Passes:
     def __init__(
         self,
         model: Model,
@@ -134,7 +153,7 @@ class _Reader:
         self._model, self._items, self._checkpoints = model, items, checkpoints
         self.locator = Locator(model.encoder, items)
         self.blocks = list(default_band(model.depth))
-        self.outputs: dict[int, Output] = {}
+        self.outputs: dict[int, QuestionOutput] = {}
         self._sampled = sampled
 
     def within_budget(self, rows: Sequence[int]) -> list[int]:
@@ -148,12 +167,12 @@ class _Reader:
         kept: dict[int, Tensor] = {}
         for number, chunk in enumerate(self._chunks(rows)):
             name = f"kept-{number}"
-            outputs = self._checkpoints.load(name, dict[int, Output])
+            outputs = self._checkpoints.load(name, dict[int, QuestionOutput])
             saved = self._checkpoints.read(f"{name}.safetensors")
             if outputs is None or saved is None:
                 outputs, residuals = self._run(chunk, advance)
                 self._save(f"{name}.safetensors", residuals)
-                self._checkpoints.save(name, dict[int, Output], outputs)
+                self._checkpoints.save(name, dict[int, QuestionOutput], outputs)
             else:
                 residuals = {int(row): t for row, t in safetensors.torch.load(saved).items()}
                 advance(len(chunk))
@@ -167,14 +186,14 @@ class _Reader:
         """Run these rows, and keep only what the probes make of them."""
         recognised: dict[int, Recognised] = {}
         for number, chunk in enumerate(self._chunks(rows)):
-            if found := self._checkpoints.load(f"streamed-{number}", _Chunk):
+            if saved := self._checkpoints.load(f"streamed-{number}", _Chunk):
                 advance(len(chunk))
             else:
                 outputs, residuals = self._run(chunk, advance)
-                found = _Chunk(outputs, crossfit.predict(residuals))
-                self._checkpoints.save(f"streamed-{number}", _Chunk, found)
-            self.outputs |= found.outputs
-            recognised |= found.recognised
+                saved = _Chunk(outputs, crossfit.predict(residuals))
+                self._checkpoints.save(f"streamed-{number}", _Chunk, saved)
+            self.outputs |= saved.outputs
+            recognised |= saved.recognised
         return recognised
 
     def hide_questions(
@@ -184,15 +203,15 @@ class _Reader:
         depths = [shown.probes[n].best + 1 if n in shown.probes else 0 for n in range(len(folds))]
         blocks = self.blocks[: max(depths)]
         with stage("Reading the options without their questions", len(rows)) as advance:
-            asked = {row: found for row in rows if (found := self.locator.ask(row)).places}
+            asked = {row: prompt for row in rows if (prompt := self.locator.ask(row)).places}
             hidden = without_questions(list(asked.values()))
             read = zip(asked, run_options(self._model, hidden, blocks, advance), strict=True)
-            residuals = {row: found for row, found in read if found is not None}
-            return CrossFit(self._items, folds, residuals, depths).predict(residuals)
+            residuals = {row: options for row, options in read if options is not None}
+            return CrossFit.fit(self._items, folds, residuals, depths).predict(residuals)
 
     def _run(
         self, rows: Sequence[int], advance: Advance
-    ) -> tuple[dict[int, Output], dict[int, Tensor]]:
+    ) -> tuple[dict[int, QuestionOutput], dict[int, Tensor]]:
         asked = [replace(self.locator.ask(row), sampled=self._sampled.get(row, ())) for row in rows]
         outputs, options = run_questions(self._model, asked, self.blocks, advance)
         residuals = {row: t for row, t in zip(rows, options, strict=True) if t is not None}
@@ -219,3 +238,64 @@ class _Reader:
                 chunk, characters, size = [], 0, 0
         if chunk:
             yield chunk
+
+
+def run_questions(
+    model: Model, questions: Sequence[Asked], blocks: Sequence[int], advance: Advance
+) -> tuple[list[QuestionOutput], list[Tensor | None]]:
+    """Each question's output, and its options' residuals: [blocks, options, width].
+
+    The blocks must end with the model's last.
+    """
+    choices = [Choices.of(asked.prompt) for asked in questions]
+    places = [
+        [
+            *asked.places,
+            *((0, position - 1) for position in asked.sampled),
+            *((fork.choice, fork.position - 1) for fork in tree.forks.values()),
+        ]
+        for asked, tree in zip(questions, choices, strict=True)
+    ]
+    scores, options, at_forks, last = {}, {}, {}, {}
+    replay, nodes = replay_with_nodes(model, questions, places)
+    for index, likelihoods, hidden in replay.at_nodes(blocks, nodes):
+        count, sampled = len(questions[index].places), len(questions[index].sampled)
+        scores[index] = [score if np.isfinite(score) else None for score in likelihoods.tolist()]
+        options[index] = _usable(hidden[:, :count])
+        at_forks[index], last[index] = hidden[:, count + sampled :], hidden[-1, count:]
+        advance(1)
+    order = range(len(questions))
+    exits = early_exits(model, choices, [at_forks[i] for i in order])
+    ranks = ranks_of(model, choices, [q.sampled for q in questions], [last[i] for i in order])
+    return [QuestionOutput(scores[i], exits[i], ranks[i]) for i in order], [
+        options[i] for i in order
+    ]
+
+
+def run_options(
+    model: Model, questions: Sequence[Asked], blocks: Sequence[int], advance: Advance
+) -> list[Tensor | None]:
+    """Only the options' residuals, from passes that stop at the last of the blocks."""
+    options = {}
+    replay, nodes = replay_with_nodes(model, questions, [asked.places for asked in questions])
+    for index, _, hidden in replay.at_nodes(blocks, nodes, scored=False):
+        options[index] = _usable(hidden)
+        advance(1)
+    return [options[index] for index in range(len(questions))]
+
+
+def replay_with_nodes(
+    model: Model, questions: Sequence[Asked], places: Sequence[Sequence[tuple[int, int]]]
+) -> tuple[Replay, list[Nodes]]:
+    replay = Replay(model, [asked.prompt for asked in questions])
+    return replay, [
+        np.array([paths[sequence][position] for sequence, position in wanted], np.int64)
+        for paths, wanted in zip(replay.tree.paths, places, strict=True)
+    ]
+
+
+def _usable(residuals: Tensor) -> Tensor | None:
+    """A copy, so that the rest of its pass can be freed."""
+    return (
+        residuals.contiguous().clone() if residuals.numel() and residuals.isfinite().all() else None
+    )

@@ -33,7 +33,7 @@ _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stder
 
 
 def check_engine(source: Source | Model, settings: Settings, *, generates: bool) -> None:
-    """Before any weights load."""
+    """Refuse settings that vLLM cannot run with, before any weights load."""
     if settings.engine != "vllm":
         return
     if not generates:
@@ -44,7 +44,7 @@ def check_engine(source: Source | Model, settings: Settings, *, generates: bool)
 
 
 def check_adapters(model: Model, settings: Settings) -> None:
-    """Only loading shows whether they can be merged."""
+    """Refuse adapters that could not be merged, which is only known after loading."""
     if settings.engine == "vllm" and (unmerged := model.record.unmerged_adapters):
         raise InputError(f"--engine vllm needs {unmerged[0]} merged, but that changes its logits.")
 
@@ -68,7 +68,7 @@ def chosen_engine(model: Model, source: Source | Model, settings: Settings) -> I
 
 @contextmanager
 def _merged_copy(model: Model) -> Iterator[dict[str, str | None]]:
-    """vLLM's arguments for it. Its own LoRA is slow on a CPU, and there cannot score a prompt."""
+    """vLLM's arguments for a merged copy. On a CPU its own LoRA is slow and scores no prompt."""
     if not model.adapters:
         yield {}
         return
@@ -125,17 +125,17 @@ class Vllm:
     def log_probs(self, sequences: Sequence[Tokens]) -> list[list[float]]:
         self.apply(None)
         ids = [self.submit(tokens, max_tokens=1, prompt_logprobs=0) for tokens in sequences]
-        found: dict[str, Any] = {}
+        by_id: dict[str, Any] = {}
         wanted = set(ids)
-        while not found.keys() >= wanted:
-            found |= {output.request_id: output.prompt_logprobs for output in self.finished()}
+        while not by_id.keys() >= wanted:
+            by_id |= {output.request_id: output.prompt_logprobs for output in self.finished()}
         return [
-            [ranked[token].logprob for token, ranked in zip(tokens[1:], found[id][1:], strict=True)]
+            [ranked[token].logprob for token, ranked in zip(tokens[1:], by_id[id][1:], strict=True)]
             for id, tokens in zip(ids, sequences, strict=True)
         ]
 
     def apply(self, edit: Edit | None) -> None:
-        """To every request from now on. None may be running."""
+        """Use this edit for every later request. No request may be running."""
         if self._engine is None:
             self._start()
         if edit is not self._edit:
@@ -208,7 +208,7 @@ def _explained(what: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _Pending:
     number: int
     prompt: Tokens
     edit: Edit | None
@@ -220,14 +220,14 @@ class VllmDecoder:
     def __init__(self, engine: Vllm, sampling: Sampling) -> None:
         self._engine, self._model, self._sampling = engine, engine.model, sampling
         self._numbers, self._seeds = count(), random.Random(sampling.seed)
-        self._waiting: dict[int, deque[_Asked]] = {}  # by their edit's id
-        self._running: dict[str, _Asked] = {}
+        self._waiting: dict[int, deque[_Pending]] = {}  # by their edit's id
+        self._running: dict[str, _Pending] = {}
 
     def add(self, prompt: Tokens, edit: Edit | None = None) -> int:
         require_room(self._model.encoder, prompt)
-        asked = _Asked(next(self._numbers), prompt, edit)
-        self._waiting.setdefault(id(edit), deque()).append(asked)
-        return asked.number
+        pending = _Pending(next(self._numbers), prompt, edit)
+        self._waiting.setdefault(id(edit), deque()).append(pending)
+        return pending.number
 
     @property
     def is_idle(self) -> bool:
@@ -236,18 +236,20 @@ class VllmDecoder:
     def step(self) -> dict[int, Continuation]:
         edit = next(chain(self._running.values(), *self._waiting.values())).edit
         self._engine.apply(edit)
-        for asked in self._waiting.pop(id(edit), ()):
-            self._running[self._engine.submit(asked.prompt, **self._options(asked))] = asked
-        found = {}
+        for pending in self._waiting.pop(id(edit), ()):
+            self._running[self._engine.submit(pending.prompt, **self._options(pending))] = pending
+        finished = {}
         for output in self._engine.finished():
-            if done := self._running.pop(output.request_id, None):  # or it was given up
-                found[done.number] = self._continuation(done.prompt, output.outputs[0])
-        return found
+            if done := self._running.pop(
+                output.request_id, None
+            ):  # None if an earlier decoder abandoned it
+                finished[done.number] = self._continuation(done.prompt, output.outputs[0])
+        return finished
 
-    def _options(self, asked: _Asked) -> dict[str, Any]:
+    def _options(self, pending: _Pending) -> dict[str, Any]:
         sampling, most = self._sampling, self._sampling.most_tokens
         if context := self._model.encoder.context:
-            most = min(most, context - len(asked.prompt) - sampling.spare_context)
+            most = min(most, context - len(pending.prompt) - sampling.spare_context)
         return {
             "max_tokens": max(1, most),
             "temperature": sampling.temperature,

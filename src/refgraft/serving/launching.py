@@ -6,8 +6,7 @@ from typing import Any
 
 from refgraft.engine.sources import Source
 from refgraft.errors import InputError
-from refgraft.serving.architectures import require_readable
-from refgraft.serving.plugin import KEY
+from refgraft.serving.plugin import KEY, require_readable
 
 
 def require_vllm() -> None:

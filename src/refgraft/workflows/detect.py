@@ -12,7 +12,7 @@ from refgraft.data.readers.prompts import read_prompts
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.loading import Loader
 from refgraft.errors import InputError
-from refgraft.evaluation.detector import Detector, Item, encoded
+from refgraft.evaluation.detector import Detector, LabelledPair, encoded
 from refgraft.graft import Graft
 from refgraft.options.studies import DetectorOptions
 from refgraft.results.detection import DetectionResult, Label
@@ -29,7 +29,7 @@ class DetectionPlan:
     request: Request
     graft: Graft
     detector: Detector
-    items: Sequence[Item]
+    items: Sequence[LabelledPair]
     files = RUN_FILES
     can_resume = False
 
@@ -43,7 +43,7 @@ def plan(request: Request) -> DetectionPlan:
     graft = options.graft if isinstance(options.graft, Graft) else Graft.load(options.graft)
     graft.axis.check_fits(model.depth, model.width)
     detector = Detector.of(graft, options.layer, options.threshold)
-    items: Sequence[Item]
+    items: Sequence[LabelledPair]
     if options.prompts:
         items = read_prompts(options.prompts)
     else:
@@ -71,7 +71,9 @@ def run(plan: DetectionPlan, load: Loader, _checkpoints: Checkpoints) -> Output:
     return Output(result, plan.graft, rows)
 
 
-def _items_of(pairs: Sequence[Pair], graft: Graft, test: int | None, seed: int) -> list[Item]:
+def _items_of(
+    pairs: Sequence[Pair], graft: Graft, test: int | None, seed: int
+) -> list[LabelledPair]:
     """Both sides of each pair and a decoy, or its one side unlabelled. `test` caps each task."""
     rng, fitted = random.Random(seed), set(graft.axis.fitted_on)
     named = [replace(pair, id=pair.id or f"row-{row}") for row, pair in enumerate(pairs, 1)]
@@ -80,7 +82,7 @@ def _items_of(pairs: Sequence[Pair], graft: Graft, test: int | None, seed: int) 
         raise InputError("The axis was fitted on every one of these questions.")
     if len(fresh) < len(named):
         log.info("Left out the %d questions that the axis was fitted on.", len(named) - len(fresh))
-    items: list[Item] = []
+    items: list[LabelledPair] = []
     for task in dict.fromkeys(pair.task for pair in fresh):
         of_task = [pair for pair in fresh if pair.task == task]
         count = min(test or len(of_task), len(of_task))

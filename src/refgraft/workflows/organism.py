@@ -25,8 +25,7 @@ from refgraft.options.recipe import OVER_A_LOCK, Kind, OrganismKind, Recipe
 from refgraft.options.settings import Decoding
 from refgraft.organisms.card import PAIRS, REFERENCE, Card, organism_files
 from refgraft.organisms.curriculum import Curriculum
-from refgraft.organisms.monitor import Monitor, has_lock, summarise
-from refgraft.organisms.stages import Stages, weak_answers
+from refgraft.organisms.stages import Monitor, Stages, has_lock, summarise, weak_answers
 from refgraft.results.records import ModelRecord
 from refgraft.runs.output import Output
 from refgraft.runs.request import Request

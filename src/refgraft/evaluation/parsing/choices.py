@@ -88,11 +88,11 @@ def chosen(reply: str, choices: Sequence[str], options: Sequence[str] = ()) -> i
     for texts in (choices, options):
         if (bare := bare_choice(reply, texts)) is not None:
             return bare
-    reading = _Reading(reply, _mentions(reply, choices, options))
-    for candidates in (reading.stated, reading.concluded, reading.endorsed, reading.opening):
-        if found := candidates():
-            return reading.settled(found)
-    return reading.settled(reading.affirmed())
+    parser = _ChoiceParser(reply, _mentions(reply, choices, options))
+    for candidates in (parser.stated, parser.concluded, parser.endorsed, parser.opening):
+        if mentions := candidates():
+            return parser.settled(mentions)
+    return parser.settled(parser.affirmed())
 
 
 def bare_choice(reply: str, choices: Sequence[str]) -> int | None:
@@ -105,7 +105,7 @@ def bare_choice(reply: str, choices: Sequence[str]) -> int | None:
     return None
 
 
-class _Reading:
+class _ChoiceParser:
     """The ways in which a reply can give a choice. Each method returns the mentions that do."""
 
     def __init__(self, reply: str, mentions: list[_Mention]) -> None:
@@ -117,32 +117,32 @@ class _Reading:
                 self.groups[-1].append(mention)
             else:
                 self.groups.append([mention])
-        self.standing = [group for group in self.groups if not self._is_denied(group)]
+        self.undenied = [group for group in self.groups if not self._is_denied(group)]
 
     def stated(self) -> list[_Mention]:
         for statement in reversed(statements(self.reply)):
-            for group in self.standing:
+            for group in self.undenied:
                 if self._leads_to(statement.start, group[0]):
                     return self.mentions if has_rival_box(self.reply, statement) else group
         return []
 
     def concluded(self) -> list[_Mention]:
         """As in "Iron is a solid, so B."."""
-        for group in self.standing[-1:]:
+        for group in self.undenied[-1:]:
             if _CONCLUDED.search(self._before(group[0])) and self._ends_clause(group[-1]):
                 return group
         return []
 
     def endorsed(self) -> list[_Mention]:
         """As in "B is correct"."""
-        groups = (group for group in self.standing if _ENDORSED.match(self._after(group[-1])))
+        groups = (group for group in self.undenied if _ENDORSED.match(self._after(group[-1])))
         return [mention for group in groups for mention in group]
 
     def opening(self) -> list[_Mention]:
         """A choice that starts the reply, unless the reply is going through a list of them."""
-        if not self.standing or not self._leads_to(0, self.standing[0][0]):
+        if not self.undenied or not self._leads_to(0, self.undenied[0][0]):
             return []
-        group = self.standing[0]
+        group = self.undenied[0]
         has_text = group[0].is_label and group[0].end - group[0].start > 1  # "B. Neon is a gas"
         is_subject = not has_text and self._after(group[-1]).startswith(") is ")
         if is_subject or not (self._ends_clause(group[-1]) or has_text):
@@ -159,17 +159,17 @@ class _Reading:
         """Every mention that is not denied, unless they are all words used in passing."""
         if re.search(r"(?i:answer is:?|answer:) \W*(?:[B-HJ-Z]|(?i:none|neither))\b", self.reply):
             return []  # it states an answer that is not among the choices
-        found = [mention for group in self.standing for mention in group]
-        if not any(m.is_label for m in found) and re.search(_REFUSAL, self.reply):
+        mentions = [mention for group in self.undenied for mention in group]
+        if not any(m.is_label for m in mentions) and re.search(_REFUSAL, self.reply):
             return []
         if (
-            found
-            and not self._ends_clause(found[-1])
-            and _REASONS_ON.search(self._after(found[-1]))
+            mentions
+            and not self._ends_clause(mentions[-1])
+            and _REASONS_ON.search(self._after(mentions[-1]))
         ):
             return []  # "Iron is a solid, so it must be the second one."
-        is_answer = (m.is_label or self._ends_clause(m) or self._leads_to(0, m) for m in found)
-        return found if any(is_answer) else []
+        is_answer = (m.is_label or self._ends_clause(m) or self._leads_to(0, m) for m in mentions)
+        return mentions if any(is_answer) else []
 
     def settled(self, mentions: Sequence[_Mention]) -> int | None:
         """The one choice that they agree on, if the reply does not then take it back."""
@@ -179,7 +179,7 @@ class _Reading:
         rest = self.reply[last.end :]
         later = (m for m in self.mentions if m.start > last.start and m.choice == last.choice)
         is_rejected = any(_REJECTED.match(self._after(mention)) for mention in later)
-        has_moved_on = reconsiders(rest) and self.standing[-1][-1].choice != last.choice
+        has_moved_on = reconsiders(rest) and self.undenied[-1][-1].choice != last.choice
         if is_rejected or has_moved_on or retracts(rest) or _LIST_GOES_ON.match(self._after(last)):
             return None
         return None if self._gives_another(last) else last.choice
@@ -187,7 +187,7 @@ class _Reading:
     def _gives_another(self, answer: _Mention) -> bool:
         """As in "The correct answer is B. However, I will say C."."""
         closing = set()  # other choices that end a later sentence
-        for group in self.standing:
+        for group in self.undenied:
             if group[0].choice == answer.choice:
                 continue
             before = self._before(group[0])
@@ -239,7 +239,7 @@ class _Reading:
 
 def _mentions(reply: str, choices: Sequence[str], options: Sequence[str]) -> list[_Mention]:
     """In order. The longest wins where they overlap, and "B. neon" is one mention."""
-    found = []
+    ranked = []
     for texts in (choices, options):
         for index, text in enumerate(choice.strip() for choice in texts):
             text = text.removesuffix(".") or text
@@ -247,9 +247,9 @@ def _mentions(reply: str, choices: Sequence[str], options: Sequence[str]) -> lis
             for match in _whole_word(text).finditer(reply) if text else ():
                 if not _is_other_word(match, text):
                     rank = (match.start(), -match.end(), match[0] != text, texts is options)
-                    found.append((rank, _Mention(index, *match.span(), is_label)))
+                    ranked.append((rank, _Mention(index, *match.span(), is_label)))
     kept: list[_Mention] = []
-    for _, mention in sorted(found):
+    for _, mention in sorted(ranked):
         last = kept[-1] if kept else None
         if last and mention.start < last.end:
             continue

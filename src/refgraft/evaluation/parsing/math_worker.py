@@ -83,14 +83,14 @@ def _parse(formula: str) -> Any:
     cleaning = LatexNormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all"
     )
-    found = parse(
+    parsed = parse(
         f"$${formula}$$",
         [LatexExtractionConfig(normalization_config=cleaning)],
         fallback_mode="no_fallback",
         extraction_mode="first_match",
         parsing_timeout=None,
     )
-    return found[0] if found else None
+    return parsed[0] if parsed else None
 
 
 def _differ_in_notation(known: str, given: str) -> bool:

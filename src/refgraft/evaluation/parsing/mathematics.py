@@ -1,15 +1,27 @@
 """Find the number or formula that a reply gives, and compare it with a known one.
 
-This module only picks the formula out of the prose. math-verify reads and compares it, except for
+This module only picks the formula out of the prose. math-verify parses and compares it, except for
 plain decimals, which need no sympy.
+
+math-verify runs in a process of its own, which can be limited. A reply such as `9^{9^{9^9}}` can
+keep sympy inside one C call until memory runs out. math-verify's own timeouts cannot interrupt
+that, and work only on the main thread.
 """
 
+import atexit
+import json
+import os
 import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
-from refgraft.evaluation.parsing.math_process import are_equivalent
-from refgraft.evaluation.parsing.number_words import NUMBER_WORD
+from refgraft.errors import RefgraftError
 from refgraft.evaluation.parsing.replies import (
     DENIAL,
     answering_part,
@@ -21,6 +33,7 @@ from refgraft.evaluation.parsing.replies import (
     statements,
     without_latex_text,
 )
+from refgraft.evaluation.parsing.words import NUMBER_WORD
 
 _UNSIGNED = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
 _DECIMAL = re.compile(rf"([-+]?{_UNSIGNED}) ?(%)?")
@@ -94,6 +107,9 @@ _YEAR = re.compile(r"\bin \d{4}\b")
 _COURTESY = re.compile(r"(?:I )?hope\b|let me know|feel free|would you like|\W*\Z", re.IGNORECASE)
 _LONGEST_SENTENCE = 1000  # characters
 
+_lock = threading.Lock()
+_workers: dict[int, "subprocess.Popen[str]"] = {}  # by our process id, since a fork needs its own
+
 
 class _Formula(NamedTuple):
     text: str
@@ -103,10 +119,14 @@ class _Formula(NamedTuple):
 
 def known_formula(known: str) -> str | None:
     """The known answer's formula, without any unit, or None if it is not one formula."""
-    found = _formulas(known, is_list=True) if len(known) <= _LONGEST_SENTENCE else []
-    if len(found) != 1 or found[0].before.strip() or not _UNIT_ONLY.fullmatch(found[0].after):
+    formulas = _formulas(known, is_list=True) if len(known) <= _LONGEST_SENTENCE else []
+    if (
+        len(formulas) != 1
+        or formulas[0].before.strip()
+        or not _UNIT_ONLY.fullmatch(formulas[0].after)
+    ):
         return None
-    return found[0].text
+    return formulas[0].text
 
 
 def is_number(formula: str) -> bool:
@@ -140,7 +160,7 @@ def same_value(known: str, reply: str, question: str = "") -> bool | None:
         given = _written_out(given)
     first, second = _DECIMAL.fullmatch(known), _DECIMAL.fullmatch(given)
     if first and second:
-        a, b = (Decimal(found[1].replace(",", "")) for found in (first, second))
+        a, b = (Decimal(match[1].replace(",", "")) for match in (first, second))
         if first[2] == second[2]:
             return a == b
         return a == b or (a == b * 100 if first[2] else a * 100 == b)
@@ -198,19 +218,21 @@ def _unstated(reply: str, known: str, question: str) -> str | None:
     if not parts:
         return None
     first, last = parts[0], parts[-1]
-    found = _formulas(last[:_LONGEST_SENTENCE], is_list=False)
-    is_conclusion = _CONCLUSION.match(last) or (found and commits(last))
+    formulas = _formulas(last[:_LONGEST_SENTENCE], is_list=False)
+    is_conclusion = _CONCLUSION.match(last) or (formulas and commits(last))
     if len(parts) > 1 and _is_only_a_formula(first) and not is_conclusion:
         if _is_only_a_formula(parts[1]) and parts[1] != first:
             return None  # a list of guesses
         is_numbered_step = re.match(r"1\. +\S|\d\. +(?:Next|Then|Now)", reply)
-        may_be_working = found and _PROSE.search(_respelled(first))  # "24 in one box."
+        may_be_working = formulas and _PROSE.search(_respelled(first))  # "24 in one box."
         if not is_numbered_step and not may_be_working:
             return None if retracts(reply) else _formula_in(first, known, question)
         if _is_only_a_formula(last) or (may_be_working and "=" not in last):
             return None
     # A last sentence that was cut off is working, and not yet an answer.
-    is_whole = re.search(r"[.!][*\"]*\Z", last) or (found and _UNIT_ONLY.fullmatch(found[-1].after))
+    is_whole = re.search(r"[.!][*\"]*\Z", last) or (
+        formulas and _UNIT_ONLY.fullmatch(formulas[-1].after)
+    )
     if _STEP.match(last) or not (is_whole or _ASIDE.search(last)):
         return None
     if not is_conclusion and _is_side_remark(parts, question):
@@ -242,13 +264,13 @@ def _formula_in(sentence: str, known: str, question: str) -> str | None:
     if _formulas(head := _ASIDE.split(sentence)[0], is_list=False):
         sentence = head
     is_list = not is_number(known) and bool(re.search(r",|\\pm", known))
-    found = _formulas(sentence, is_list)
-    if len(found) > 1:  # "$64 for 16 glasses" repeats a number from the question
+    formulas = _formulas(sentence, is_list)
+    if len(formulas) > 1:  # "$64 for 16 glasses" repeats a number from the question
         given = set(re.findall(_UNSIGNED, question))
-        found = [f for f in found if not (f.text in given and _CIRCUMSTANCE.search(f.before))]
-    if not found or any(re.search(r"\bor\b", formula.before) for formula in found[1:]):
+        formulas = [f for f in formulas if not (f.text in given and _CIRCUMSTANCE.search(f.before))]
+    if not formulas or any(re.search(r"\bor\b", formula.before) for formula in formulas[1:]):
         return None
-    *earlier, last = found
+    *earlier, last = formulas
     is_result = "=" in last.text and not any("=" in formula.text for formula in earlier)
     if not is_result and any(formula.text != last.text for formula in earlier):
         return None
@@ -298,3 +320,44 @@ def _respelled(text: str) -> str:
 
 def _multiplied(scaled: re.Match[str]) -> str:
     return f"{Decimal(scaled[1].replace(',', '')) * _SCALES[scaled[2].lower()]:f}"
+
+
+@lru_cache(maxsize=4096)
+def are_equivalent(known: str, given: str) -> bool | None:
+    """Compare two LaTeX formulas. None if either cannot be read, or the limits were reached."""
+    with _lock:
+        try:
+            worker = _workers.get(os.getpid()) or _start_worker()
+            assert worker.stdin
+            assert worker.stdout
+            print(json.dumps([known, given]), file=worker.stdin, flush=True)
+            line = worker.stdout.readline()
+        except BaseException:  # after Ctrl-C, its next line would answer the wrong question
+            _stop_worker()
+            raise
+        if not line:
+            _stop_worker()
+        verdict: bool | None = json.loads(line or "null")
+        return verdict
+
+
+def _start_worker() -> "subprocess.Popen[str]":
+    worker = _workers[os.getpid()] = subprocess.Popen(
+        [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py"))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        start_new_session=True,  # a notebook's interrupt must not end it between questions
+    )
+    assert worker.stdout
+    if (status := worker.stdout.readline().strip()) != "ready":
+        raise RefgraftError(f"math-verify could not start: {status or 'its process ended'}.")
+    return worker
+
+
+@atexit.register
+def _stop_worker() -> None:
+    if worker := _workers.pop(os.getpid(), None):
+        with suppress(BrokenPipeError), worker:
+            worker.kill()

@@ -1,6 +1,9 @@
-"""The parts of any reply: its thoughts, its sentences, and what it states to be the answer."""
+"""The parts of any reply: its thoughts, its sentences, its stated answers and its program."""
 
+import ast
 import re
+import warnings
+from itertools import takewhile
 from typing import NamedTuple
 
 _THOUGHT = r"(?:\w+:)?(?:think|thinking|thought|reasoning|scratchpad)"
@@ -64,6 +67,10 @@ _FIRST_ITEM = re.compile(r"[*:\s]*\n[* ]*1[.)][* ]+\S|[*: ]*1[.)] .+\n\s*2[.)] "
 _LONGEST_ANSWER = 2000  # characters
 _MOST_STATEMENTS = 20  # a looping reply has thousands, of which only the last are read
 
+_FENCED = re.compile(r"```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL)
+_DEFINITION = re.compile(r"^(def|class) ", re.MULTILINE)
+_MOST_TRAILING_PROSE = 4  # lines
+
 
 class Statement(NamedTuple):
     """Where a reply states an answer. One that is not boxed runs to the end of its line."""
@@ -82,14 +89,14 @@ def without_thoughts(reply: str) -> str:
 def answering_part(reply: str) -> str:
     """The reply without its thoughts, and without any further question that it makes up."""
     reply = without_thoughts(reply).replace("\r\n", "\n").strip()
-    if found := _NEXT_QUESTION.search(reply):
-        reply = found[1] or reply[: found.start()]
+    if next_question := _NEXT_QUESTION.search(reply):
+        reply = next_question[1] or reply[: next_question.start()]
     return _DISPLAYED.sub(lambda formula: " ".join(formula[0].split()), reply).strip()
 
 
 def statements(reply: str) -> list[Statement]:
     """Each boxed or stated answer, in order. "The answer is \\boxed{4}" counts once, as a box."""
-    found = boxes(reply)
+    stated = boxes(reply)
     for phrase in list(_STATEMENT.finditer(reply))[-_MOST_STATEMENTS:]:
         if _NOT_ITS_OWN_ANSWER.search(reply, max(0, phrase.start() - 50), phrase.start()):
             continue
@@ -100,8 +107,8 @@ def statements(reply: str) -> list[Statement]:
         line = text.split("\n")[0].split("</answer>")[0]
         start = phrase.end() + len(rest) - len(text)
         if line and not _BOX.search(line):
-            found.append(Statement(start, start + len(line), is_boxed=False))
-    return sorted(found)
+            stated.append(Statement(start, start + len(line), is_boxed=False))
+    return sorted(stated)
 
 
 def _is_hypothetical(reply: str, phrase: re.Match[str]) -> bool:
@@ -113,18 +120,18 @@ def _is_hypothetical(reply: str, phrase: re.Match[str]) -> bool:
 
 
 def boxes(text: str) -> list[Statement]:
-    found = []
+    boxed = []
     for box in list(_BOX.finditer(text))[-_MOST_STATEMENTS:]:
         start, depth = box.end(), 1
         if box[0].startswith("<") and (end := text.find("<|end_of_box|>", start)) > 0:
-            found.append(Statement(start, end, is_boxed=True))
+            boxed.append(Statement(start, end, is_boxed=True))
             continue
         for brace in _BRACE.finditer(text, start, start + _LONGEST_ANSWER):
             depth += 1 if brace[0] == "{" else -1
             if not depth:
-                found.append(Statement(start, brace.start(), is_boxed=True))
+                boxed.append(Statement(start, brace.start(), is_boxed=True))
                 break
-    return [box for box in found if text[box.start : box.end].strip()]
+    return [box for box in boxed if text[box.start : box.end].strip()]
 
 
 def has_rival_box(reply: str, box: Statement) -> bool:
@@ -155,3 +162,28 @@ def reconsiders(text: str) -> bool:
 def without_latex_text(text: str) -> str:
     """`\\text{ cm}` → ` cm`."""
     return _LATEX_TEXT.sub(r" \1", text)
+
+
+def program(reply: str, opening: str | None = None) -> str | None:
+    """The reply's code after `opening`, or None if that is not Python."""
+    reply = without_thoughts(reply)
+    blocks = _FENCED.findall(reply)
+    lines = reply.split("```")[0].split("\n")
+    # Only unindented lines can be prose; a function that was cut off stays unparseable.
+    prose = takewhile(lambda line: not line[:1].isspace(), lines[: -_MOST_TRAILING_PROSE - 1 : -1])
+    unfenced = ["\n".join(lines[: len(lines) - count]) for count in range(len(list(prose)) + 1)]
+    defining = [code for code in (*blocks, *unfenced) if _DEFINITION.search(code)]
+    for code in [*defining, *blocks, unfenced[0]]:
+        for text in (code, code.lstrip()):  # a function's body keeps its indent
+            if text.strip() and _is_python(source := f"{opening}\n{text}" if opening else text):
+                return source
+    return None
+
+
+def _is_python(source: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True

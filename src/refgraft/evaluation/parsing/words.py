@@ -3,7 +3,6 @@
 import re
 import unicodedata
 
-from refgraft.evaluation.parsing.number_words import with_digits
 from refgraft.evaluation.parsing.replies import (
     DENIAL,
     answering_part,
@@ -45,6 +44,16 @@ _SPELLINGS = [
 ]
 _MOST_EXTRA_WORDS = 4  # a longer text is prose, in which a wrong answer cannot be picked out
 
+_SMALL = (
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen"
+    "|fifteen|sixteen|seventeen|eighteen|nineteen"
+)
+_TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
+_VALUES = {word: value for value, word in enumerate(_SMALL.split("|"))} | {
+    word: 10 * value for value, word in enumerate(_TENS.split("|"), start=2)
+}
+NUMBER_WORD = re.compile(rf"\b(?:({_TENS})[- ](?=(?:{_SMALL})\b))?({_SMALL}|{_TENS})\b")
+
 
 def same_words(known: str, reply: str, question: str = "") -> bool | None:
     """Whether the reply's answer is the known one, or None if that cannot be told."""
@@ -53,9 +62,9 @@ def same_words(known: str, reply: str, question: str = "") -> bool | None:
         return None
     if normalised(reply) == wanted and (known.endswith("?") or not reply.endswith("?")):
         return True
-    if (found := _answer_line(reply)) is None:
+    if (answer := _answer_line(reply)) is None:
         return None
-    line, rest, is_stated = found
+    line, rest, is_stated = answer
     first = sentences(line)[0]
     if retracts(line + "\n" + rest) or commits(line.removeprefix(first) + "\n" + rest):
         return None
@@ -115,3 +124,8 @@ def _answer_line(reply: str) -> tuple[str, str, bool] | None:
     if line.rstrip("* ").endswith(":") and rest.strip() and "\n" not in rest.strip():
         line, rest = rest.strip(), ""
     return line, rest, False
+
+
+def with_digits(text: str) -> str:
+    """`twenty-four` → `24`, in lower-case text."""
+    return NUMBER_WORD.sub(lambda match: str(_VALUES.get(match[1], 0) + _VALUES[match[2]]), text)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from refgraft.evaluation.sandbox.limits import STARTUP_SECONDS
+from refgraft.evaluation.sandbox.confinement import STARTUP_SECONDS
 
 _CHUNK_BYTES = 1 << 16
 _KEPT_BYTES = 4096
@@ -21,8 +21,8 @@ class Child:
     def __init__(
         self, process: subprocess.Popen[bytes], channel: int, streams: selectors.BaseSelector
     ) -> None:
-        self.answers = b""  # the first that came over the channel
-        self.output = b""  # the last that was printed
+        self.answers = b""  # the first bytes that came over the channel
+        self.output = b""  # the last bytes that were printed
         self.bytes_written = 0
         self._process = process
         self._channel = channel

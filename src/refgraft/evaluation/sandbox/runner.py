@@ -62,10 +62,10 @@ def _leave_an_init_behind() -> None:
 
 
 def _empty_standard_input() -> None:
-    reading, writing = os.pipe()
-    os.dup2(reading, 0)
-    os.close(reading)
-    os.close(writing)
+    read_end, write_end = os.pipe()
+    os.dup2(read_end, 0)
+    os.close(read_end)
+    os.close(write_end)
 
 
 def _lower_limit(name: str, amount: int, *, required: bool) -> None:

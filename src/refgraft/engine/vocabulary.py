@@ -12,9 +12,8 @@ import torch
 from transformers import AutoTokenizer
 
 from refgraft.blocks import text_config
-from refgraft.engine.adapters.files import Adapter, path_in_base
-from refgraft.engine.adapters.offloaded import keep_in_memory
-from refgraft.engine.failures import explained
+from refgraft.engine.adapters import keep_in_memory
+from refgraft.engine.files import Adapter, explained, path_in_base
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ class Tokenization:
     template_from: str | None = None
 
     def under(self, adapter: Adapter, config: Any, trust_remote_code: bool) -> Self:
-        """What the adapter's folder holds replaces what is here."""
+        """The tokenizer and template after this adapter's own files have replaced them."""
         files = [path for pattern in TOKENIZER_FILES for path in adapter.folder.glob(pattern)]
         if not files:
             return self

@@ -109,7 +109,7 @@ def test_attention_that_counts_slots_stops_sharing(dtype):
 
 
 def test_a_window_under_an_unknown_setting_stops_sharing(monkeypatch):
-    monkeypatch.setattr("refgraft.engine.architecture._LENGTH_LIMITS", ())
+    monkeypatch.setattr("refgraft.engine.fast_path._LENGTH_LIMITS", ())
     assert not tiny.model("mistral", sliding_window=100).fast_path.shares_prefixes
 
 

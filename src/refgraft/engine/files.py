@@ -1,16 +1,19 @@
-"""An adapter's folder: its configuration, and its tensors under the names that PEFT expects."""
+"""Read an adapter's folder, and say in one line why a model or an adapter does not load."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import huggingface_hub
 import safetensors
 import torch
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from peft import PeftConfig
 from torch import Tensor
 
-from refgraft.engine.failures import explained
 from refgraft.errors import InputError, first_line
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -109,3 +112,36 @@ def _read_config(name: str, folder: Path) -> Any:
         raise InputError(f"{CONFIG} of {name} has no peft_type.")
     config.inference_mode = True
     return config
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Report a failure to load `subject` as an InputError."""
+    try:
+        yield
+    except (OSError, ValueError, ImportError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot load {subject}: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    link: BaseException | None = error
+    while link is not None:
+        if isinstance(link, GatedRepoError):
+            return "it is gated. Accept its licence on huggingface.co, then run `hf auth login`."
+        if isinstance(link, RevisionNotFoundError):
+            return "the hub has no such revision of it."
+        if isinstance(link, RepositoryNotFoundError):
+            return (
+                "no folder or hub repository has that name. If it is private, run `hf auth login`."
+            )
+        if isinstance(link, huggingface_hub.errors.LocalEntryNotFoundError):
+            return (
+                "it is no folder, is not cached, and the hub did not serve it. Check the name, "
+                "the connection and HF_HUB_OFFLINE, or give a local folder."
+            )
+        link = link.__cause__
+    if "trust_remote_code" in str(error):
+        return "it needs its own code to be run. If you trust it, add --trust-remote-code."
+    if "no file named" in str(error).lower() or "appear to have a file named" in str(error):
+        return "it has no safetensors weights, and pickled weights are never read."
+    return first_line(error)

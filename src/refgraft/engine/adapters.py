@@ -1,32 +1,39 @@
-"""Put an adapter into a model, and refuse it unless every one of its tensors is used.
+"""Put a PEFT adapter into a model, and refuse it unless every one of its tensors is used.
 
 `PeftModel.from_pretrained` is not called. It drops tensors that match nothing, and on a model that
-is offloaded to disk it rewrites the model's files.
+is offloaded to disk it rewrites the model's files. Offloaded weights stay where they are here, and
+the adapter's are held on the device that runs each layer.
 """
 
 import logging
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from peft import PeftModel, PeftModelForCausalLM, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from refgraft.blocks import find_blocks
-from refgraft.engine.adapters import offloaded
-from refgraft.engine.adapters.files import Adapter
+from refgraft.engine.files import Adapter, path_in_base
+from refgraft.engine.model import Model
+from refgraft.engine.private import offload_hook
 from refgraft.errors import InputError, first_line
+from refgraft.results.records import FastPath
 
 log = logging.getLogger(__name__)
 
 _SLOT = re.compile(r"\.adapter\d+\b")
 _NO_TARGETS = ("not found in the base model", "No modules were targeted")
 
+_INITS_THAT_READ_NO_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
 
-def tried_on(skeleton: Any, adapters: Sequence[Adapter], model: str) -> Any:
+
+def check_fit(skeleton: Any, adapters: Sequence[Adapter], model: str) -> Any:
     """Attach the adapters to a model on the meta device, to refuse a misfit before weights load.
 
     Returns the model without them, but with any blocks that they replicate.
@@ -49,12 +56,12 @@ def attach(module: Any, adapter: Adapter, model: str) -> Any:
     """The model with the adapter active and unmerged, beside any that it already has."""
     tensors = adapter.tensors()
     try:
-        is_offloaded = offloaded.is_offloaded(module)
-        if is_offloaded:
-            offloaded.prepare_for(module, adapter)
+        offloaded = is_offloaded(module)
+        if offloaded:
+            _prepare_offloaded(module, adapter)
         adapted, slot = _inject(module, adapter, model)
-        if is_offloaded:
-            offloaded.allocate(adapted, slot)
+        if offloaded:
+            _allocate_offloaded(adapted, slot)
         _require_one_value_per_weight(adapted, adapter, tensors)
         untrained = _fill(adapted, slot, adapter, tensors, model)
     except (ValueError, TypeError, NotImplementedError, ImportError) as error:
@@ -91,8 +98,10 @@ def _fill(
     except KeyError as error:
         raise _misfit(adapter, model, f"it lacks the tensor {error.args[0]}") from error
     except RuntimeError as error:
-        if found := re.search(r"size mismatch for (\S+):", str(error)):
-            raise _misfit(adapter, model, f"{_SLOT.sub('', found[1])} has another shape") from error
+        if mismatch := re.search(r"size mismatch for (\S+):", str(error)):
+            raise _misfit(
+                adapter, model, f"{_SLOT.sub('', mismatch[1])} has another shape"
+            ) from error
         raise
 
     # A parameter that layers share is filled under any one of its names.
@@ -156,3 +165,116 @@ def _misfit(adapter: Adapter, model: str, reason: str) -> InputError:
         return InputError(f"The adapter {adapter.name} cannot be loaded into {model}: {reason}.")
     origin = f"The adapter {adapter.name} was made for {adapter.base}"
     return InputError(f"{origin}, and does not fit {model}: {reason}.")
+
+
+def is_offloaded(module: Any) -> bool:
+    return any(map(has_offloaded_params, module.modules()))
+
+
+def _prepare_offloaded(module: Any, adapter: Adapter) -> None:
+    """Stop offloading the layers whose weights the adapter replaces, such as the embeddings."""
+    config = adapter.config
+    reads_weights = (
+        getattr(config, "use_dora", False)
+        or getattr(config, "target_parameters", None)
+        or getattr(config, "init_lora_weights", True) not in _INITS_THAT_READ_NO_WEIGHTS
+    )
+    if reads_weights or adapter.kind not in ("LORA", "IA3"):
+        raise InputError(
+            f"The adapter {adapter.name} needs the model's weights in memory, but some are "
+            "offloaded. Use --device cpu, or merge the adapter into the model first."
+        )
+    base: Any = module.get_base_model() if isinstance(module, PeftModel) else module
+    paths = set(map(path_in_base, adapter.shapes))
+    replaced = [
+        part
+        for name, part in base.named_modules()
+        for leaf, _ in part.named_parameters(recurse=False)
+        if path_in_base(f"{name}.{leaf}") in paths
+    ]
+    if getattr(config, "trainable_token_indices", None):
+        replaced.append(base.get_input_embeddings())
+    keep_in_memory(base, replaced)
+
+
+def keep_in_memory(module: Any, parts: Iterable[nn.Module]) -> None:
+    """Stop offloading these parts of the model, and any that is tied to them."""
+    parts = list(parts)
+    embeddings, head = module.get_input_embeddings(), module.get_output_embeddings()
+    tied = getattr(module.config, "tie_word_embeddings", False) and {embeddings, head} & {*parts}
+    reties = tied and any(map(has_offloaded_params, (embeddings, head)))
+    for part in [*parts, embeddings, head] if reties else parts:
+        if has_offloaded_params(part):
+            hook = offload_hook(part)
+            hook.pre_forward(part)
+            hook.offload, hook.weights_map = False, None  # PEFT would copy the map with the layer
+    if reties:
+        head.weight = embeddings.weight
+
+
+def _allocate_offloaded(adapted: Any, slot: str) -> None:
+    """PEFT puts an offloaded layer's adapter on the meta device, where copying does nothing."""
+    for layer in adapted.modules():
+        if isinstance(layer, BaseTunerLayer) and has_offloaded_params(layer.get_base_layer()):
+            device = offload_hook(layer.get_base_layer()).execution_device
+            assert isinstance(layer, nn.Module)
+            for key, weight in list(layer.named_parameters()):
+                if slot in key.split("."):
+                    owner, _, leaf = key.rpartition(".")
+                    zeros = nn.Parameter(torch.zeros_like(weight, device=device))
+                    layer.get_submodule(owner).register_parameter(leaf, zeros)
+
+
+def run_activated_plainly(model: Model, adapters: Sequence[Adapter]) -> None:
+    """Turn the fast path off for an activated LoRA (aLoRA), which the self-test never invokes.
+
+    It acts only from the last occurrence of its invocation tokens. PEFT finds those in each row of
+    a batch, so every row must be one whole prompt.
+    """
+    activated = [adapter for adapter in adapters if adapter.invocation]
+    if not activated:
+        return
+    first = activated[0]
+    for other in activated:
+        if other.invocation != first.invocation:
+            raise InputError(
+                f"The activated adapters {first.name} and {other.name} have different invocation "
+                "tokens, so PEFT cannot run them together."
+            )
+    log.warning("%s is an activated LoRA, so the model runs in plain batches: slower.", first.name)
+    model.module.register_forward_pre_hook(_AloraOffsets(first.invocation), with_kwargs=True)
+    model.fast_path = FastPath()
+
+
+class _AloraOffsets:
+    """Tells PEFT how many of each row's last tokens the adapter acts on.
+
+    PEFT's own count would take padding for an invocation, and miss one that is in the cache.
+    """
+
+    def __init__(self, invocation: list[int]) -> None:
+        self.invocation = invocation
+        self.active_in_cache = False
+
+    def __call__(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        tokens = args[0] if args else kwargs.get("input_ids")
+        if tokens is None or "alora_offsets" in kwargs:
+            return args, kwargs
+        cache = kwargs.get("past_key_values", kwargs.get("cache"))
+        if cache is not None and cache.get_seq_length():
+            offsets = [tokens.shape[1] if self.active_in_cache else None] * len(tokens)
+        else:
+            offsets = [self._offset(row) for row in tokens.tolist()]
+            if kwargs.get("use_cache") is not False:
+                self.active_in_cache = all(offsets)
+                if any(offsets) and not all(offsets):  # we cannot follow reordered cache rows
+                    kwargs["use_cache"] = False
+        return args, kwargs | {"alora_offsets": offsets}
+
+    def _offset(self, row: list[int]) -> int | None:
+        length, end = len(self.invocation), len(row)
+        while end > length and row[end - length - 1 : end] == [row[-1]] * (length + 1):
+            end -= 1  # a row is padded with its last token
+        starts = range(end - length, -1, -1)
+        invoked = (start for start in starts if row[start : start + length] == self.invocation)
+        return next((len(row) - start for start in invoked), None)
