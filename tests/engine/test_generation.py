@@ -8,7 +8,7 @@ from refgraft import Graft, InputError, Message
 from refgraft.blocks import hidden_of
 from refgraft.engine.generation import Decoder, continue_prompts
 from refgraft.engine.kv_cache import sharing_prompts
-from refgraft.engine.sampling import Sampling
+from refgraft.engine.sampling import Sampling, draw
 from refgraft.methods.references.paired import paired_contrast
 from tests import tiny
 
@@ -139,6 +139,24 @@ def test_prompts_that_arrive_late_with_other_edits_get_the_same_replies(family):
         found |= decoder.step()
     for number, (prompt, edit) in enumerate(zip(prompts, edits, strict=True)):
         assert [found[number]] == continue_prompts(model, [prompt], Sampling(most_tokens=8), edit)
+
+
+@pytest.mark.parametrize(
+    ("filters", "allowed"),
+    [
+        ({}, {0, 1, 2, 3, 4}),
+        ({"top_k": 1}, {3}),
+        ({"top_k": 2}, {0, 1, 2, 3}),  # ties are kept
+        ({"top_k": 99}, {0, 1, 2, 3, 4}),
+        ({"top_p": 0.9}, {0, 1, 2, 3}),
+        ({"top_p": 1e-9}, {3}),
+        ({"temperature": 1e-38}, {3}),
+    ],
+)
+def test_the_filters_leave_the_likeliest_tokens(filters, allowed):
+    logits = torch.tensor([[18.0, 18.0, 18.0, 40.0, 2.0]]).log() + 10
+    sampling = Sampling(most_tokens=1, **{"temperature": 1} | filters)
+    assert set(draw(logits, [0] * 2000, sampling, torch.Generator().manual_seed(0))) == allowed
 
 
 @pytest.mark.parametrize(

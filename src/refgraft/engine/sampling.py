@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper
 
 from refgraft.blocks import Edit
 from refgraft.engine.tokens import Encoder, Tokens
@@ -32,27 +33,55 @@ class Sampling:
 class Continuation:
     tokens: Tokens  # all that were drawn, the one that ended the reply included
     text: str  # up to that token, or to a stop string
-    finished: bool  # or else it was cut off
+    finished: bool  # False if it was cut off
     log_probs: tuple[Ranked, ...] = field(default=(), compare=False)  # the model's own, by token
+
+
+class AnyDecoder(Protocol):
+    def add(self, prompt: Tokens, edit: Edit | None = None) -> int: ...
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def step(self) -> dict[int, Continuation]: ...
+
+
+class OtherEngine(Protocol):
+    """Generates in place of transformers. It calls `Model.set_aside` before it loads weights."""
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def decoder(self, sampling: Sampling) -> AnyDecoder: ...
+
+    def log_probs(self, sequences: Sequence[Tokens]) -> list[list[float]]:
+        """Of each token but the first, with no edit."""
+
+    def stop(self) -> None: ...
 
 
 def draw(logits: Tensor, rows: list[int], sampling: Sampling, rng: torch.Generator) -> list[int]:
     """A token from each of these rows."""
     if not sampling.temperature:
         return list(logits.argmax(-1).cpu()[rows].tolist())
-    logits = logits.float().nan_to_num(0.0).to(rng.device)
+    scores: Any = logits.float().nan_to_num(0.0).to(rng.device)
+    no_tokens: Any = None  # the warpers take the tokens so far, but do not read them
     if sampling.top_k:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k)[0][:, -1:], -torch.inf)
-    chances = ((logits - logits.amax(-1, keepdim=True)) / sampling.temperature).softmax(-1)
+        scores = TopKLogitsWarper(sampling.top_k)(no_tokens, scores)
+    scores = scores - scores.amax(-1, keepdim=True)  # so that a low temperature cannot overflow
+    scores = TemperatureLogitsWarper(float(sampling.temperature))(no_tokens, scores)
+    chances = scores.softmax(-1)
+    # TopPLogitsWarper keeps other tokens of those that tie at the cut, which 16-bit logits often
+    # do. With it, a stored run's seed would draw other replies.
     if sampling.top_p is not None and sampling.top_p < 1:
-        ranked, order = chances.sort(descending=True)
-        ranked = ranked.masked_fill(ranked.cumsum(-1) - ranked >= sampling.top_p, 0)
-        chances = chances.scatter(-1, order, ranked)
+        descending, order = chances.sort(descending=True)
+        descending = descending.masked_fill(descending.cumsum(-1) - descending >= sampling.top_p, 0)
+        chances = chances.scatter(-1, order, descending)
     return list(torch.multinomial(chances[rows], 1, generator=rng)[:, 0].tolist())
 
 
 def ranked(logits: Tensor, drawn: int, count: int) -> Ranked:
-    """From one row, [vocabulary]."""
+    """The drawn token and the `count` likeliest, from one row of logits."""
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
     tokens = [drawn, *log_probs.topk(min(count, len(log_probs))).indices.tolist()]
     return tuple(zip(tokens, log_probs[tokens].tolist(), strict=True))
@@ -68,6 +97,7 @@ def require_room(encoder: Encoder, prompt: Tokens) -> None:
 def ended(
     encoder: Encoder, end_tokens: Set[int], prompt: Tokens, tokens: Tokens, sampling: Sampling
 ) -> Continuation | None:
+    """The whole reply if these tokens end it, and otherwise None."""
     if tokens[-1] in end_tokens:
         return Continuation(tokens, encoder.decode_after(prompt, tokens[:-1]), finished=True)
     room = (encoder.context or inf) - len(prompt) - sampling.spare_context + 1
@@ -80,29 +110,6 @@ def ended(
     text = encoder.decode_after(prompt, tokens)
     ends = [text.index(stop) for stop in sampling.stop if stop in text]
     return Continuation(tokens, text[: min(ends, default=len(text))], finished=bool(ends))
-
-
-class AnyDecoder(Protocol):
-    def add(self, prompt: Tokens, edit: Edit | None = None) -> int: ...
-
-    @property
-    def is_idle(self) -> bool: ...
-
-    def step(self) -> dict[int, Continuation]: ...
-
-
-class OtherEngine(Protocol):
-    """It calls `Model.set_aside` before it loads weights of its own."""
-
-    @property
-    def is_running(self) -> bool: ...
-
-    def decoder(self, sampling: Sampling) -> AnyDecoder: ...
-
-    def log_probs(self, sequences: Sequence[Tokens]) -> list[list[float]]:
-        """Of each token but the first, with no edit."""
-
-    def stop(self) -> None: ...
 
 
 class PromptCache(Protocol):
