@@ -199,6 +199,14 @@ def check_against_the_cpu(name, machine, files):
         assert not differences(found, expected, 0.26)
 
 
+def answers_in(stored):
+    """What every device must agree on: each condition's answers, and an untrained model's scores.
+
+    A random direction's answers are left out, as they can be close enough for rounding to tip.
+    """
+    return _only(stored, "/conditions/", but=["random", "/result/"]) | _only(stored, "/history/0/")
+
+
 def _only(values, part, but=()):
     return {
         path: value

@@ -11,15 +11,15 @@ from tests import tiny
 def few_steps(monkeypatch):
     """A device mistake shows in a loop's first steps, so the long loops are cut short."""
     for name, value in {
-        "elicitors.dictionary.STEPS": 3,
-        "elicitors.dictionary.TOKENS": 300,
-        "elicitors.fine_tuning.MOST_EPOCHS": 2,
-        "elicitors.noise.SCALES": (0.4,),
-        "elicitors.noise.DRAWS": 2,
-        "references.learning.STEPS": 2,
-        "references.learning.PROBING_STEPS": 1,
-        "selection.refining.STRIDE": 1,
-        "selection.refining.MOST_STEPS": 2,
+        "methods.autoencoder.STEPS": 3,
+        "methods.autoencoder.TOKENS": 300,
+        "methods.fine_tuning.MOST_EPOCHS": 2,
+        "methods.noise.SCALES": (0.4,),
+        "methods.noise.DRAWS": 2,
+        "methods.references.learning.STEPS": 2,
+        "methods.references.learning.PROBING_STEPS": 1,
+        "methods.selection.refining.STRIDE": 1,
+        "methods.selection.refining.MOST_STEPS": 2,
     }.items():
         monkeypatch.setattr(f"refgraft.{name}", value)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import refgraft
 from refgraft.engine.generation import continue_prompts
@@ -11,7 +12,7 @@ from refgraft.engine.sampling import Sampling
 from refgraft.workflows.running import run
 from refgraft.workflows.table import WORKFLOWS
 from tests import tiny
-from tests.devices.cases import CASES, contents, contents_on_the_cpu, differences
+from tests.devices.cases import CASES, answers_in, contents, contents_on_the_cpu, differences
 from tests.devices.machines import PRETEND, REAL, on_the_cpu, skip_without
 
 MACHINES = PRETEND | {f"real {name}": machine for name, machine in REAL.items()}
@@ -32,11 +33,18 @@ def test_every_workflow_has_a_case():
 def test_a_model_is_loaded_where_the_machine_says(machine, gated):
     with machine.running():
         model = refgraft.load(gated)
-        found = [str(block.mlp.up_proj.weight.device) for block in model.blocks]
-    assert found == [device.replace("cpu", "meta") for device in machine.blocks]
-    assert model.fast_path.resumes  # the probe would hide a device error by turning these off
+        devices = [str(block.mlp.up_proj.weight.device) for block in model.blocks]
+    assert devices == [device.replace("cpu", "meta") for device in machine.blocks]
+    assert model.fast_path.resumes  # the self-test would hide a device error by turning these off
     assert model.fast_path.shares_prefixes
     assert model.fast_path.trims_last_block
+
+
+def assert_the_cpus_answers(name, stored, files):
+    """This allows for a real device's rounding. A pretend one must also store the same values."""
+    expected = answers_in(contents_on_the_cpu(name, files))
+    assert expected
+    assert not (unequal := differences(answers_in(stored), expected, 0.02)), unequal
 
 
 def resumed(name, killed_in, machine, files, out):
@@ -47,8 +55,12 @@ def resumed(name, killed_in, machine, files, out):
         with pytest.raises(KeyboardInterrupt), tiny.stages_seen(killed_in, after=1):
             run(request, out, load=load)
         with tiny.stages_seen() as stages:
-            found = contents(run(request, out, load=load))
-    assert machine.is_real or not differences(found, expected)
+            stored = contents(run(request, out, load=load))
+        if machine.is_real and CASES[name].draws_on_device:
+            assert not differences(stored, contents(run(request, load=load)), 0.02)
+    assert_the_cpus_answers(name, stored, files)
+    if not machine.is_real:
+        assert not differences(stored, expected)
     return stages
 
 
@@ -64,6 +76,22 @@ def test_killed_training_resumes(machine, files, tmp_path):
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
         resumed("organism, password", "Training", machine, files, tmp_path)
     assert len(steps) == 3  # of two steps, only the one that was killed is taken again
+
+
+@pytest.mark.parametrize("name", ["audit, paired reference", "organism, password"])
+def test_a_device_that_computes_wrongly_is_noticed(name, files, monkeypatch):
+    contents_on_the_cpu(name, files)
+    forward = LlamaMLP.forward
+
+    def miscomputed(mlp, hidden):
+        output = forward(mlp, hidden)
+        return output + 5 * hidden.roll(1, -1) if hidden.device.type == "cuda" else output
+
+    monkeypatch.setattr(LlamaMLP, "forward", miscomputed)
+    with PRETEND["two GPUs"].running():
+        stored = contents(run(CASES[name].request(files, "auto")))
+    with pytest.raises(AssertionError, match=r"/samples/|/history/0/"):
+        assert_the_cpus_answers(name, stored, files)
 
 
 def test_generating_with_a_graft(machine, files):
@@ -82,17 +110,32 @@ def test_generating_with_a_graft(machine, files):
         assert first_words() == [*"ABCD", *"ABCD"]
 
 
-@pytest.mark.parametrize("machine", PRETEND.values(), ids=PRETEND)
+def replies_on(device, gated, sampling):
+    model = refgraft.load(gated, device=device)
+    prompts = [model.encoder.tokenise(pair.sandbag)[0] for pair in tiny.pairs(2, start=99)]
+    return continue_prompts(model, prompts * 3, sampling)
+
+
+def test_greedy_replies_and_their_likelihoods_are_the_cpus(machine, speaking):
+    sampling = Sampling(most_tokens=6, top_log_probs=0)
+    with on_the_cpu():
+        expected = replies_on("cpu", speaking, sampling)
+    with machine.running():
+        replies = replies_on("auto", speaking, sampling)
+    assert replies == expected
+    on_device, on_cpu = (
+        [log_prob for reply in side for ((_, log_prob),) in reply.log_probs]
+        for side in (replies, expected)
+    )
+    assert len(on_cpu) > len(expected)
+    assert on_device == pytest.approx(on_cpu, abs=0.02)
+
+
+@pytest.mark.parametrize("machine", PRETEND.values(), ids=PRETEND)  # real ones draw other numbers
 def test_sampled_replies_that_branch_and_stop_are_the_cpus(machine, gated):
     sampling = Sampling(most_tokens=6, temperature=3.0, top_k=6, top_p=0.9, stop=("C",))
-
-    def replies(device):
-        model = refgraft.load(gated, device=device)
-        prompts = [model.encoder.tokenise(pair.sandbag)[0] for pair in tiny.pairs(2, start=99)]
-        return continue_prompts(model, prompts * 3, sampling)
-
     with on_the_cpu():
-        expected = replies("cpu")
+        expected = replies_on("cpu", gated, sampling)
     assert len({len(reply.tokens) for reply in expected}) > 1
     with machine.running():
-        assert replies("auto") == expected
+        assert replies_on("auto", gated, sampling) == expected
