@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from accelerate import dispatch_model
 from huggingface_hub import errors
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -184,3 +185,12 @@ def test_the_size_of_the_weights_is_known_before_they_load(tmp_path, tied):
     module.config.save_pretrained(tmp_path)
     matrices = sum(w.numel() for w in module.model.layers.parameters() if w.ndim == 2)
     assert locate(tmp_path, dtype="bfloat16").weight_bytes == source.weight_bytes - 1.5 * matrices
+
+
+def test_transformers_bar_is_hidden_only_while_refgraft_loads(tmp_path, capsys):
+    tiny.save(tmp_path, tiny.module())
+    capsys.readouterr()
+    refgraft.load(tmp_path)
+    assert "%|" not in capsys.readouterr().err
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert "%|" in capsys.readouterr().err

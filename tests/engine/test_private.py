@@ -12,9 +12,8 @@ def test_every_interface_is_there_in_the_installed_versions(caplog):
     private._warn_once.cache_clear()
     private.has_avx512_bfloat16()
     private.can_prepack(torch.float32)
-    with private.without_memory_mapping():
-        assert not transformers.utils.logging.is_progress_bar_enabled()
-    assert not caplog.records
+    with private.without_memory_mapping(), private.without_automatic_adapter():
+        assert not caplog.records
 
 
 def test_an_optional_interface_that_has_moved_is_named_in_a_warning(monkeypatch, caplog):
