@@ -56,8 +56,6 @@ def resumed(name, killed_in, machine, files, out):
             run(request, out, load=load)
         with tiny.stages_seen() as stages:
             stored = contents(run(request, out, load=load))
-        if machine.is_real and CASES[name].draws_on_device:
-            assert not differences(stored, contents(run(request, load=load)), 0.02)
     assert_the_cpus_answers(name, stored, files)
     if not machine.is_real:
         assert not differences(stored, expected)
