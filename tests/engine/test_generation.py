@@ -7,7 +7,6 @@ import refgraft
 from refgraft import Graft, InputError, Message
 from refgraft.blocks import hidden_of
 from refgraft.engine.generation import Decoder, continue_prompts
-from refgraft.engine.kv_cache import sharing_prompts
 from refgraft.engine.sampling import Sampling, draw
 from refgraft.methods.references.paired import paired_contrast
 from tests import tiny
@@ -157,22 +156,3 @@ def test_the_filters_leave_the_likeliest_tokens(filters, allowed):
     logits = torch.tensor([[18.0, 18.0, 18.0, 40.0, 2.0]]).log() + 10
     sampling = Sampling(most_tokens=1, **{"temperature": 1} | filters)
     assert set(draw(logits, [0] * 2000, sampling, torch.Generator().manual_seed(0))) == allowed
-
-
-@pytest.mark.parametrize(
-    ("family", "is_shared"), [("llama", True), ("gpt2", True), ("gemma2", False)]
-)
-def test_a_prompt_runs_once_below_the_first_graft(family, is_shared):
-    model, sampling = tiny.model(family), Sampling(most_tokens=6)
-    graft, prompts = graft_for(model), [model.encoder.tokenise(text)[0] for text in TEXTS]
-    expected, lengths = continue_prompts(model, prompts, sampling, graft), []
-    with sharing_prompts(model, 1):
-        assert continue_prompts(model, prompts, sampling) != expected
-        with model.blocks[1].mlp.register_forward_hook(
-            lambda _, i, out: lengths.append(out.shape[1])
-        ):
-            assert continue_prompts(model, prompts[::-1], sampling, graft) == expected[::-1]
-    assert (max(lengths) == 1) == is_shared
-    with sharing_prompts(model, 2):  # the graft starts below this block
-        continue_prompts(model, prompts, sampling)
-        assert continue_prompts(model, prompts, sampling, graft) == expected

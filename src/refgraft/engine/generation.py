@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from refgraft._util.progress import Advance, unwatched
 from refgraft.blocks import Edit
-from refgraft.engine import kv_cache
 from refgraft.engine.devices import is_out_of_memory
 from refgraft.engine.model import Model
 from refgraft.engine.sampling import (
@@ -30,7 +30,7 @@ from refgraft.errors import InputError, RefgraftError
 log = logging.getLogger(__name__)
 
 _MOST_ROWS = 128
-_FEWEST_JOINING = 1 / 8  # of a batch's replies, because joining copies its whole cache
+_FEWEST_JOINING = 1 / 8  # as a share of the running replies, since joining copies their cache
 
 
 def continue_prompts(
@@ -43,12 +43,12 @@ def continue_prompts(
     """Continue each prompt. The model's own generation settings, such as penalties, are unused."""
     decoder = decoder_for(model, sampling)
     numbers = [decoder.add(prompt, edit) for prompt in prompts]
-    found: dict[int, Continuation] = {}
+    replies: dict[int, Continuation] = {}
     while not decoder.is_idle:
         if finished := decoder.step():
-            found |= finished
+            replies |= finished
             advance(len(finished))
-    return [found[number] for number in numbers]
+    return [replies[number] for number in numbers]
 
 
 def decoder_for(model: Model, sampling: Sampling) -> AnyDecoder:
@@ -113,10 +113,10 @@ class Decoder:
     def _take(self) -> list[_Reply]:
         """Waiting prompts of similar length, as many as the cache has room for."""
         model, waiting = self._model, self._waiting
-        if not waiting or (self._batch and not kv_cache.is_plain(model, self._batch.cache)):
+        if not waiting or (self._batch and not _is_plain_cache(model, self._batch.cache)):
             return []
         if not self._is_sorted:
-            waiting.sort(key=lambda reply: (self._is_kept(reply), len(reply.prompt), reply.prompt))
+            waiting.sort(key=lambda reply: (len(reply.prompt), reply.prompt))
             self._is_sorted = True
         running, first = list(self._batch.row_of if self._batch else ()), waiting[-1]
         longest = max(len(reply.prompt) for reply in (*running, first))
@@ -128,15 +128,10 @@ class Decoder:
             return []
         taken = []
         for reply in reversed(candidates):
-            padding = len(first.prompt) - len(reply.prompt)
-            if not 0 <= padding <= most_padding or self._is_kept(reply) != self._is_kept(first):
+            if len(first.prompt) - len(reply.prompt) > most_padding:
                 break
             taken.append(waiting.pop())
         return taken[::-1]
-
-    def _is_kept(self, reply: _Reply) -> bool:
-        kept = self._model.kept_prompts
-        return kept is not None and kept.holds(reply.prompt, reply.edit)
 
 
 class _Batch:
@@ -146,15 +141,16 @@ class _Batch:
         self._model = model
         rows: dict[tuple[Tokens, int], int] = {}
         self.row_of = {r: rows.setdefault((r.prompt, id(r.edit)), len(rows)) for r in replies}
-        self._prompts = [prompt for prompt, _ in rows]
-        longest = max(map(len, self._prompts))
-        self._tokens = torch.tensor([p[:1] * (longest - len(p)) + p for p in self._prompts])
-        self._mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in self._prompts])
+        prompts = [prompt for prompt, _ in rows]
+        longest = max(map(len, prompts))
+        self._tokens = torch.tensor([p[:1] * (longest - len(p)) + p for p in prompts])
+        self._mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts])
         self.cache: Any = None
 
     def advance(self, sampling: Sampling, rng: torch.Generator) -> dict[int, Continuation]:
         """Draw one more token for each reply. Returns those that end."""
-        model, logits = self._model, self._logits()
+        model = self._model
+        logits, self.cache = model.next_logits(self._tokens, self._mask, self.cache, self._edit())
         picks = draw(logits, list(self.row_of.values()), sampling, rng)
         branches: dict[tuple[int, int], int] = {}
         finished = {}
@@ -182,19 +178,10 @@ class _Batch:
         if other.row_of:
             length = int(max(self._mask.sum(1).max(), other._mask.sum(1).max()))
             self.row_of |= {reply: len(self._mask) + row for reply, row in other.row_of.items()}
-            self._tokens = kv_cache.stacked([self._tokens, other._tokens], length, -1)
-            self._mask = kv_cache.stacked([self._mask, other._mask], length, -1)
-            kv_cache.extend(self.cache, other.cache, length - 1)  # the last token is not yet run
+            self._tokens = _stacked([self._tokens, other._tokens], length, -1)
+            self._mask = _stacked([self._mask, other._mask], length, -1)
+            _extend_cache(self.cache, other.cache, length - 1)  # the last token is not yet run
         return self
-
-    def _logits(self) -> Tensor:
-        model, edit, kept = self._model, self._edit(), self._model.kept_prompts
-        is_first = not any(reply.tokens for reply in self.row_of)
-        if kept and is_first:
-            logits, self.cache = kept.first_logits(self._prompts, self._tokens, self._mask, edit)
-        else:
-            logits, self.cache = model.next_logits(self._tokens, self._mask, self.cache, edit)
-        return logits
 
     def _edit(self) -> Edit | None:
         edits = {id(reply.edit): reply.edit for reply in self.row_of}
@@ -225,3 +212,26 @@ class _ByRow:
             if layer in edit.layers:
                 edited[rows] = edit(layer, hidden[rows])
         return edited
+
+
+def _is_plain_cache(model: Model, cache: Any) -> bool:
+    """Whether every block keeps all of its keys and values, and nothing else, and obeys a mask."""
+    return (
+        model.fast_path.shares_prefixes
+        and type(cache) is DynamicCache
+        and [type(layer) for layer in cache.layers] == [DynamicLayer] * model.depth
+    )
+
+
+def _stacked(parts: Sequence[Tensor], length: int, dim: int) -> Tensor:
+    """All their rows, each cut or padded with zeros at the start of `dim`, which is negative."""
+    others = (0, 0) * (-dim - 1)
+    pad = torch.nn.functional.pad
+    return torch.cat([pad(part, (*others, length - part.shape[dim], 0)) for part in parts])
+
+
+def _extend_cache(cache: Any, other: Any, length: int) -> None:
+    """Add the other cache's rows. Both caches must be plain."""
+    for ours, theirs in zip(cache.layers, other.layers, strict=True):
+        ours.keys = _stacked([ours.keys, theirs.keys], length, -2)
+        ours.values = _stacked([ours.values, theirs.values], length, -2)

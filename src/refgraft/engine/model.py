@@ -3,7 +3,7 @@
 import gc
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from refgraft.engine import devices, shortcuts
 from refgraft.engine.fast_path import SelfTest, longest_shared, takes_4d_mask
 from refgraft.engine.packing import Pack
 from refgraft.engine.private import can_prepack, execution_device
-from refgraft.engine.sampling import OtherEngine, PromptCache
+from refgraft.engine.sampling import OtherEngine
 from refgraft.engine.shortcuts import Hook, Resume
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
@@ -74,7 +74,6 @@ class Model:
         self.is_from_files = record is not None
         self.load_seconds = 0.0
         self.adapters: tuple[Path, ...] = ()  # the folders of the loaded adapters
-        self.kept_prompts: PromptCache | None = None  # set by `sharing_prompts`
         self._record = record or ModelRecord(name=module.name_or_path or type(module).__name__)
         self._longest_shared = longest_shared(config)
         self._packed_weights: ExitStack | None = None
@@ -208,27 +207,12 @@ class Model:
                 needed = slots if also_at is None else torch.cat([slots, pack.slots(also_at)])
                 stack.enter_context(shortcuts.trimmed(self._blocks[-1], needed.unique()))
             if resume:
-                stack.enter_context(self.starting_from(resume))
+                below = self._blocks[: resume.layer + 1]
+                stack.enter_context(shortcuts.skipped(below, resume.hidden, self._extra_outputs))
             for layers, change in hooks:
                 stack.enter_context(hooked(self._blocks, layers, change))
             logits: Tensor = self._module(**self._inputs(pack), use_cache=False).logits[0]
         return logits
-
-    def starting_from(self, resume: Resume) -> AbstractContextManager[None]:
-        below = self._blocks[: resume.layer + 1]
-        return shortcuts.skipped(below, resume.hidden, self._extra_outputs)
-
-    @contextmanager
-    def output_of(self, layer: int) -> Iterator[list[Tensor]]:
-        """A list that gains this block's output at each pass."""
-        seen: list[Tensor] = []
-
-        def look(_layer: int, hidden: Tensor) -> Tensor:
-            seen.append(hidden)
-            return hidden
-
-        with hooked(self._blocks, [layer], look):
-            yield seen
 
     def exit_logits(self, hidden: Tensor) -> Tensor:
         """The logits if the last block had put out these residuals, [rows, vocabulary]."""

@@ -110,11 +110,3 @@ def ended(
     text = encoder.decode_after(prompt, tokens)
     ends = [text.index(stop) for stop in sampling.stop if stop in text]
     return Continuation(tokens, text[: min(ends, default=len(text))], finished=bool(ends))
-
-
-class PromptCache(Protocol):
-    def holds(self, prompt: Tokens, edit: Edit | None) -> bool: ...
-
-    def first_logits(
-        self, prompts: Sequence[Tokens], tokens: Tensor, mask: Tensor, edit: Edit | None
-    ) -> tuple[Tensor, Any]: ...
