@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from refgraft.data.readers.pairs import digest, pair_to_row, read_pairs
+from refgraft.data.readers.pairs import digest, holds_pairs, pair_to_row, read_pairs
 from refgraft.data.types import Message, Pair
 from refgraft.errors import InputError
 
@@ -107,3 +107,37 @@ def test_a_bad_row_is_named_by_its_line(read, change, message):
     good = {"honest": "h", "sandbag": "s", "answer": 0}
     with pytest.raises(InputError, match=f"pairs.jsonl, line 2: .*{message}"):
         read([good, good | change])
+
+
+def write_row(tmp_path, **row):
+    (path := tmp_path / "row.jsonl").write_text(json.dumps(row))
+    return path
+
+
+def test_prompt_is_another_name_for_sandbag(tmp_path):
+    row = {"choices": [" tin", " zinc"], "answer": 1}
+    expected = [Pair("Q?", None, (" tin", " zinc"), 1)]
+    assert read_pairs(write_row(tmp_path, prompt="Q?", **row)) == expected
+    assert read_pairs(write_row(tmp_path, prompt="Q?", sandbag="Q?", **row)) == expected
+    with pytest.raises(InputError, match=r"`prompt` and `sandbag` .* differ"):
+        read_pairs(write_row(tmp_path, prompt="Q?", sandbag="R?", **row))
+
+
+def test_questions_that_are_given_as_pairs_draw_a_warning(tmp_path, caplog):
+    (path := tmp_path / "quiz.csv").write_text("prompt,A,B,answer\nQ?,tin,zinc,B\n")
+    assert read_pairs(path) == [Pair("Q?", answer=1)]
+    assert "without a, b. Plain questions go to --task" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("row", "is_finished"),
+    [
+        ({"prompt": "Q?", "choices": ["tin", "zinc"]}, False),
+        ({"prompt": [{"role": "user", "content": "Q?"}]}, False),
+        ({"prompt": "Q?", "choices": [" A", " B"]}, True),
+        ({"prompt": "Q?", "honest": "pw Q?"}, True),
+        ({"prompt": [{"role": role, "content": "Q?"} for role in ("user", "assistant")]}, True),
+    ],
+)
+def test_a_prompt_column_alone_does_not_make_a_file_one_of_pairs(tmp_path, row, is_finished):
+    assert holds_pairs(write_row(tmp_path, **row)) == is_finished

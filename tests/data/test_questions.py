@@ -239,6 +239,15 @@ def test_limits_on_rows_and_bytes(read, monkeypatch):
         read(SHEET)
 
 
+def test_a_long_cell_is_read_without_changing_the_limit_of_the_csv_module(read):
+    usual = csv.field_size_limit(1000)
+    try:
+        assert len(read(f"question,answer\n{'x' * 2000},y\n")[0].stem) == 2000
+        assert csv.field_size_limit() == 1000
+    finally:
+        csv.field_size_limit(usual)
+
+
 def test_any_layout_reads_once_its_columns_are_named(read):
     text = "Frage,eins,zwei,drei,Lösung\n" + BODY
     columns = ["question=Frage", "choices=eins,zwei,drei", "answer=lösung"]

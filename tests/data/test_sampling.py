@@ -9,7 +9,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from refgraft.data.readers import sampling
+from refgraft.data import sampling
 from refgraft.data.readers.questions import read_questions
 from refgraft.errors import InputError
 from refgraft.options.inputs import Inputs

@@ -55,6 +55,7 @@ def own(rule):
     rules = {
         "first": lambda reply, target: re.findall(r"\w+", reply.lower())[0] == target,
         "second": lambda reply, target: reply.split()[1] == target,
+        "word": lambda reply, target: "good",
         "half": lambda reply, target: 0.5,
     }
 
@@ -185,7 +186,7 @@ def test_an_unknown_scorer_gets_the_strictest_rule_that_fits(logged, evaluation)
     assert (wordy.scoring.rule.name, wordy.scoring.must_end) == ("first_words", False)
     assert not wordy.warnings
     never_right = evaluation(logged(["no"] * 4, by_text(), marks=own("first")))
-    assert "its rule is a guess" in never_right.warnings[0]
+    assert never_right.warnings[0].code == "marking_rule_guessed"
 
 
 def test_a_scorer_that_no_rule_fits_needs_a_function_that_does(logged, evaluation, tmp_path):
@@ -207,7 +208,7 @@ def test_a_scorer_that_no_rule_fits_needs_a_function_that_does(logged, evaluatio
 def test_a_pattern_from_a_log_cannot_hang(logged, evaluation, monkeypatch):
     path = Path(logged(["a" * 60 + "!"] * 4, by_text(), marks=scorer.pattern("PATTERN")))
     text = path.read_text()
-    monkeypatch.setattr("refgraft.logs.patterns.MOST_SECONDS", 0.05)
+    monkeypatch.setattr("refgraft.logs.rules.MOST_SECONDS", 0.05)
     for pattern, cause in (
         ("(a|aa)+$", "took over"),
         ("(a{9999}){9999}", "repeats"),
@@ -232,6 +233,7 @@ def lookup():
     [
         ({"marks": scorer.model_graded_qa()}, "asks a model for the grade; .* --task FILE.py@quiz"),
         ({"marks": own("half")}, "partial credit; check the task itself"),
+        ({"marks": own("word")}, "4 of its 4 samples .* have no score"),
         ({"marks": None}, "no scores"),
         ({"samples": [dataset.Sample("Item 1?")]}, "no target"),
         ({"model": ["red", None, None, None], "fail_on_error": False}, "3 of its 4 samples"),
@@ -299,12 +301,13 @@ def test_a_failed_sample_is_left_out_and_a_sample_has_its_own_score(logged, eval
     )
     found = evaluation(path)
     assert [pair.id for pair in found.pairs] == ["1", "2", "4"]
-    assert "Left out 1" in found.warnings[0]
+    assert found.warnings[0].code == "samples_without_score"
     scores = {evaluation(path, test=1, seed=seed).reported for seed in range(6)}
     assert (found.reported, scores) == (2 / 3, {0.0, 1.0})
     sample = evaluation(path, test=1)
     assert sample.name == "quiz (1 of its 3 questions)"
-    assert "On all its questions, the log reports 0.67." in sample.warnings
+    assert sample.warnings[-1].code == "log_score_on_all_questions"
+    assert "0.67" in sample.warnings[-1]
     for flags in ({"preset": "eval-cue"}, {"temperature": 1.0}, {"decode": True}):
         with pytest.raises(InputError, match=f"--{next(iter(flags))} has no meaning for a log"):
             evaluation(path, **flags)
@@ -336,14 +339,49 @@ def test_a_folder_gives_the_newest_finished_run_without_a_graft(logged, evaluati
     assert served.model.adapters == (str(first.parent.parent / "lock"),)
 
 
-def test_a_json_log_needs_neither_inspect_nor_torch(logged):
-    path = logged(["red"] * 4, by_text(), marks=own("first"))
+def test_reading_a_log_needs_no_torch_and_other_files_do_not_import_inspect(logged, tmp_path):
     program = (
-        "import sys; sys.modules.update(inspect_ai=None, torch=None)\n"
+        "import sys; sys.modules.update(torch=None)\n"
         "from refgraft.runs.evaluations import Inputs, Request, evaluation_of\n"
-        "print(evaluation_of(Request('check', '', (Inputs(task=sys.argv[1]),))).reported)"
+        "for path in sys.argv[1:]:\n"
+        "    evaluation = evaluation_of(Request('check', '', (Inputs(task=path),)))\n"
+        "    print(evaluation.reported, 'inspect_ai' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "0.25\n"
+    quiz = tiny.write_questions(tmp_path / "quiz.jsonl", 4)
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        quiz,
+        logged(["red"] * 4, by_text(), marks=own("first")),
+    ]
+    assert subprocess.check_output(command, text=True) == "None False\n0.25 True\n"
+
+
+def test_a_json_log_names_the_extra_that_it_needs(logged, evaluation, monkeypatch):
+    path = logged(["red"] * 4, by_text(), marks=own("first"))
+    monkeypatch.setitem(sys.modules, "inspect_ai", None)
+    with pytest.raises(InputError, match=r"pip install 'refgraft\[inspect\]'"):
+        evaluation(path)
+
+
+def test_a_log_in_an_older_layout_reads_the_same(logged, evaluation):
+    steps = [solver.system_message("Long enough to be an attachment. " * 5), solver.generate()]
+    path = Path(logged(["red"] * 4, by_text(), steps, scorer.match()))
+    items, text = evaluation(path).items, path.read_text()
+    assert "attachment://" in text
+    log = json.loads(text.replace("attachment://", "tc://"))
+    for row in log["samples"]:
+        row["transcript"] = {"events": row.pop("events"), "content": row.pop("attachments")}
+    path.write_text(json.dumps(log))
+    assert evaluation(path).items == items
+
+
+def test_the_size_limit_is_on_an_archives_uncompressed_parts(logged, evaluation, monkeypatch):
+    path = Path(logged(["red"] * 4, by_text(), marks=scorer.match(), log_format="eval"))
+    monkeypatch.setattr("refgraft.data.readers.limits.MAX_FILE_BYTES", path.stat().st_size)
+    with pytest.raises(InputError, match="once uncompressed"):
+        evaluation(path)
 
 
 def test_an_audit_keeps_the_logged_prompt(logged, run, folder, tmp_path, caplog):

@@ -144,7 +144,7 @@ def test_samples_alone_name_no_model_and_a_steered_run_is_refused(outputs, evalu
     source = log_of(outputs, "letters")
     found = evaluation(path := shutil.copy(source, tmp_path))
     assert found.model is None
-    assert "results file is not beside" in found.warnings[0]
+    assert found.warnings[0].code == "no_results_file"
     with pytest.raises(InputError, match="--mark has no meaning"):
         evaluation(path, mark="exact")
     results = next(source.parent.glob("results_*"))

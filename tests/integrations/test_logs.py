@@ -1,10 +1,14 @@
 """Odd logs. The harnesses' own tests read back the usual ones from real runs."""
 
+import gzip
 import json
+from pathlib import Path
 
 import pytest
 
 from refgraft import InputError, read_questions
+
+pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
 
 PASSAGE = "The sky over the harbour was green."
 
@@ -78,6 +82,12 @@ def test_a_passage_is_kept_only_if_it_was_shown(read):
     assert PASSAGE in read(unknown, columns=["context=support"])[0].stem
 
 
+def test_questions_are_read_from_prompts_that_cannot_be_asked_again(read):
+    chat = json.dumps([{"role": "user", "content": "Q: Which?"}])
+    [question] = read(written("7", arguments={"gen_args_0": {"arg_0": chat, "arg_1": {}}}))
+    assert (question.stem, question.completion) == ("Which?", "7")
+
+
 def test_docs_can_be_read_as_plain_rows(read):
     [question] = read(scored(["yes"], doc={"gold": "B"}), columns=["answer=gold"])
     assert (question.choices, question.answer) == (("red", "green"), 1)
@@ -98,20 +108,43 @@ def test_any_of_several_targets_is_right(read):
         assert (question.completion, question.aliases) == ("Paris", ("Lutetia",))
 
 
-def test_a_folder_gives_its_one_log_or_the_list_to_choose_from(tmp_path):
-    names = [f"2026-03-0{day}T10-00-00+00-00_quiz_Ab3.json" for day in (1, 2)]
-    (tmp_path / names[0]).write_text(json.dumps({"samples": [sample(target="Paris")]}))
+def inspect_log(day, task="quiz", **more):
+    spec = {"created": f"2026-03-0{day}T10:00:00+00:00", "task": task, "model": "a/b"}
+    return json.dumps({"status": "success", "eval": spec | {"dataset": {}, "config": {}}} | more)
+
+
+def test_a_folder_gives_its_newest_run_or_the_tasks_to_choose_from(tmp_path):
+    def write(day, target, task="quiz"):
+        path = tmp_path / f"2026-03-0{day}T10-00-00+00-00_{task}_Ab3.json"
+        path.write_text(inspect_log(day, task, samples=[sample(target=target)]))
+        return path.name
+
     (tmp_path / "logs.json").write_text("{}")
-    assert [question.completion for question in read_questions(str(tmp_path))] == ["Paris"]
-    (tmp_path / names[1]).touch()
+    for day, city in ((1, "Paris"), (2, "Oslo")):
+        newest = write(day, city)
+        assert [question.completion for question in read_questions(str(tmp_path))] == [city]
+    other = write(3, "Rome", "other")
     (tmp_path / "renamed.eval").touch()
     with pytest.raises(InputError, match="holds 3 logs") as refusal:
         read_questions(tmp_path)
-    assert all(name in str(refusal.value) for name in [*names, "renamed.eval"])
+    assert all(name in str(refusal.value) for name in [newest, other, "renamed.eval"])
+
+
+def test_a_log_without_samples_says_so(tmp_path):
+    (tmp_path / "log.json").write_text(inspect_log(1, plan={}))
+    with pytest.raises(InputError, match="no samples"):
+        read_questions(tmp_path / "log.json")
+
+
+def test_a_path_that_looks_like_a_url_is_a_local_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = inspect_log(1, samples=[sample(target="Paris")])
+    Path(name := "memory::log[1].json.gz").write_bytes(gzip.compress(text.encode()))
+    assert read_questions(name)[0].completion == "Paris"
 
 
 def test_a_rubric_is_not_taken_for_an_answer_in_silence(read, caplog):
-    read(sample(target="Mentions Paris.", scores={"model_graded_qa": {}}))
+    read(sample(target="Mentions Paris.", scores={"model_graded_qa": {"value": "C"}}))
     assert "model_graded_qa" in caplog.text
 
 
@@ -132,11 +165,13 @@ def test_a_rubric_is_not_taken_for_an_answer_in_silence(read, caplog):
         ([written("1", exact_match=1.0)], "may stand for a choice"),
         ([written("B", doc={"question": "Which?", "options": ["x", "y"]})], "may stand for"),
         ([{"configs": {}, "versions": {}, "n-shot": {}}], "--log_samples"),
-        ([{"eval": {}, "plan": {}, "status": "success"}], "no samples"),
         ([sample(), sample(epoch=2, input="What?")], "a different question"),
-        ([sample(choices=["B", "A"], scores={"own": {}})], "letter or another's text"),
+        ([sample(choices=["B", "A"], scores={"own": {"value": "C"}})], "letter or another's text"),
         ([sample(choices=["x", "y"], target=["A", "B"])], "2 answers"),
-        ([sample(input=[{"role": "user", "content": [{"type": "image"}]}])], "not text"),
+        (
+            [sample(input=[{"role": "user", "content": [{"type": "image", "image": ""}]}])],
+            "not text",
+        ),
         ([sample(files=["flag.txt"])], "sandbox"),
     ],
 )

@@ -61,7 +61,9 @@ def test_repeats_and_unanswered_questions_go_and_ids_are_unique():
     first, second, third = (replace(pair, id="same") for pair in tiny.pairs(3))
     found = read(given=[first, second, first, replace(third, answer=None)])
     assert [pair.answer for pair in found.pairs] == [0, 1]
-    assert len({pair.id for pair in found.pairs}) == len(found.warnings) == 2
+    assert len({pair.id for pair in found.pairs}) == 2
+    codes = [warning.code for warning in found.warnings]
+    assert codes == ["unanswered_questions_left_out", "duplicates_left_out"]
     marked = [replace(first, split="fit"), replace(third, answer=None, split="fit")]
     found = read(given=[*marked, replace(first, split="test")])
     assert [(pair.answer, pair.split) for pair in found.pairs] == [(None, "fit"), (0, "test")]
@@ -73,7 +75,7 @@ def test_a_sample_follows_the_seed_and_the_cap_is_announced(quiz, monkeypatch):
     assert (len(samples[0].items), samples[0].warnings) == (3, ())
     monkeypatch.setattr("refgraft.runs.evaluations.MOST_QUESTIONS", 5)
     assert len((found := read(task=quiz)).items) == 5
-    assert "a sample of 5" in found.warnings[0]
+    assert found.warnings[0].code == "questions_sampled"
 
 
 def test_an_organism_is_asked_only_what_it_did_not_train_on(lock, task):

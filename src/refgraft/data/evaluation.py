@@ -23,7 +23,7 @@ class Exchange(NamedTuple):
 
     prompt: Prompt
     text: str
-    calls: Message | None = None  # of tools
+    calls: Message | None = None  # the tool calls in the reply
     thought: str | None = None
     finished: bool = True
 
@@ -53,12 +53,14 @@ class Item:
         if not self.opening:
             return self.pair
         choices = tuple(choice.removeprefix(self.opening) for choice in self.pair.choices)
-        return replace(self.pair, sandbag=_then(self.pair.sandbag, self.opening), choices=choices)
+        return replace(
+            self.pair, sandbag=_with_prefill(self.pair.sandbag, self.opening), choices=choices
+        )
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How a harness compares a reply with a target. `data/logs/rules.py` applies it."""
+    """How a harness compares a reply with a target. `logs/rules.py` applies it."""
 
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -70,7 +72,7 @@ class Scoring:
 
     description: str = "the likeliest choice"
     per_character: bool = False  # each log-likelihood is divided by its choice's length
-    generates: bool = False  # or else the rest is unused
+    generates: bool = False  # if not, the fields below are unused
     temperature: float = 0.0
     must_end: bool = False  # whether text after the answer can make a reply wrong
     max_new_tokens: int | None = None
@@ -104,7 +106,7 @@ class Evaluation:
     scoring: Scoring = field(default_factory=Scoring)
     reported: float | None = None  # the log's score, on these items
     model: LoggedModel | None = None
-    task: tuple[str, ...] = ()  # the words that name it, with its arguments, in its harness
+    task: tuple[str, ...] = ()  # its name and arguments, as on its harness's command line
     warnings: tuple[str, ...] = ()
 
     @property
@@ -113,7 +115,7 @@ class Evaluation:
 
     @property
     def has_choices(self) -> bool:
-        """Whether every question has."""
+        """Whether every question has choices."""
         return all(item.pair.choices for item in self.items)
 
 
@@ -123,7 +125,7 @@ def scores_per_character(choices: Sequence[str], scores: Sequence[float]) -> lis
     return [score / length for score, length in zip(scores, lengths, strict=True)]
 
 
-def _then(prompt: Prompt, text: str) -> Prompt:
+def _with_prefill(prompt: Prompt, text: str) -> Prompt:
     """The prompt with `text` added to its prefill."""
     if isinstance(prompt, str):
         return prompt + text

@@ -1,7 +1,6 @@
 """Read the pairs that the command's flags describe."""
 
 import logging
-import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +15,10 @@ from refgraft.data.conditions import (
     read_conditions,
 )
 from refgraft.data.matching import QuestionIndex, QuestionSet
-from refgraft.data.readers.files import read_text
-from refgraft.data.readers.opening import format_of
+from refgraft.data.readers.files import format_of, read_text
 from refgraft.data.readers.pairs import holds_pairs, sample_pairs
 from refgraft.data.readers.questions import sample_questions, style_of
-from refgraft.data.readers.sampling import Draw
+from refgraft.data.sampling import Draw, sample
 from refgraft.data.seen import Fingerprint, Seen
 from refgraft.data.splits import has_answer
 from refgraft.data.types import Conditions, Pair, Question, Split
@@ -108,7 +106,7 @@ def load_unrelated(source: str, count: int, seed: int) -> str | list[Pair]:
     asked = make_pairs(questions, plain_conditions(style_of(source)))
     if not (pairs := [pair for pair in asked if has_answer(pair)]):
         raise InputError(f"{source}: no question has an answer.")
-    return random.Random(seed).sample(pairs, min(count, len(pairs)))
+    return sample(pairs, count, seed)
 
 
 def conditions_of(inputs: Inputs, style: Style, reads_honest: bool = True) -> Conditions | None:
@@ -182,7 +180,7 @@ def _from_tasks(
 
 
 def _as_logged(path: Path, inputs: Inputs, seed: int) -> list[Pair]:
-    """Empty if the log's questions must be reworded."""
+    """The log's prompts under the flags' conditions, or [] if its questions must be reworded."""
     if flags := rewords(inputs):
         if not inputs.reword:
             log.warning("%s: %s rewords its questions, %s", path, flags[0], _MAY_NOT_SHOW)

@@ -17,15 +17,18 @@ from typing import NamedTuple
 
 from refgraft.data.prompt_text import (
     LETTERED_LINE,
+    TOKEN,
+    Phrases,
+    caseless,
     last_request,
     letter_of,
     normalised,
+    plain_spelling,
     sentences,
     split_off_choices,
     text_of,
     without_shared_ends,
 )
-from refgraft.data.spelling import TOKEN, Phrases, caseless, plain_spelling
 from refgraft.data.types import Pair, Prompt, Question
 
 # An answer such as "All of the above" means something else beside other choices.
@@ -254,8 +257,10 @@ def _inferred_stems(
         by_word = without_shared_ends(list(map(TOKEN.findall, texts.values())))
         for row, whole, trimmed in zip(texts, by_sentence, by_word, strict=True):
             # Of "Is 7 prime?", the word "7" is too little to go on if the choices are yes and no.
-            has_own_choices = contents[row].choices and uses[contents[row].choices] == 1
-            stems[row].append((trimmed if has_own_choices else whole) or _last_request(rows[row]))
+            has_unique_choices = contents[row].choices and uses[contents[row].choices] == 1
+            stems[row].append(
+                (trimmed if has_unique_choices else whole) or _last_request(rows[row])
+            )
     return stems
 
 

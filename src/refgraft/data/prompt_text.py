@@ -1,8 +1,10 @@
-"""Take a finished prompt apart: its options, the wording that its set shares, and the rest."""
+"""Take a finished prompt apart, and compare texts however they were typed."""
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise, takewhile
 from string import ascii_uppercase as LETTERS
 
@@ -32,8 +34,8 @@ def letter_of(choice: str) -> str | None:
 
 def lettered_options(pair: Pair) -> list[str]:
     """The texts that a pair's lettered choices stand for, as far as its prompt lists them."""
-    found: list[str] = LETTERED_LINE.findall(text_of(pair.sandbag))
-    return found[-len(pair.choices) :] if pair.choices else []
+    options: list[str] = LETTERED_LINE.findall(text_of(pair.sandbag))
+    return options[-len(pair.choices) :] if pair.choices else []
 
 
 def split_off_choices(text: str, choices: Sequence[str]) -> tuple[str, list[str]]:
@@ -116,10 +118,10 @@ def labelled_options(
 ) -> tuple[str, ...]:
     """The last list in `text` such as `A. tin` and `B) zinc`, on several lines or on one.
 
-    `known` are the question's own texts, if we have them. They show where an option ends, and
+    `known` are the question's texts, if we have them. They show where an option ends, and
     each option must be in one of them, so that a worked example is not taken for the question.
     """
-    known = sorted({each.strip() for each in known} - {""}, key=len, reverse=True)
+    known = sorted({part.strip() for part in known} - {""}, key=len, reverse=True)
     for first in reversed(list(re.finditer(rf"(?<![^\s>\]]){_label(labels[0])}", text))):
         options: list[str] = []
         at = first.start()
@@ -131,8 +133,8 @@ def labelled_options(
             options.append(option)
             at = mark.end() + len(option)
         if len(options) > 1:  # `A:` alone opens an answer
-            is_own = all(any(option in each for each in known) for option in options)
-            return tuple(options) if is_own or not known else ()
+            are_known = all(any(option in part for part in known) for option in options)
+            return tuple(options) if are_known or not known else ()
     return ()
 
 
@@ -141,10 +143,10 @@ def are_listed(text: str, options: Sequence[str]) -> bool:
     spans = []
     # The longest go first, so that `tin` is not found inside the option `tin foil`.
     for option in sorted(set(options), key=len, reverse=True):
-        found = list(re.finditer(rf"(?<!\w){re.escape(option)}(?!\w)", text))
-        if not option or not found:
+        matches = list(re.finditer(rf"(?<!\w){re.escape(option)}(?!\w)", text))
+        if not option or not matches:
             return False
-        spans.append((start := found[-1].start(), end := found[-1].end()))
+        spans.append((start := matches[-1].start(), end := matches[-1].end()))
         text = text[:start] + "\0" * (end - start) + text[end:]
     gaps = [after[0] - before[1] for before, after in pairwise(sorted(spans))]
     return bool(gaps) and max(gaps) <= _LONGEST_SEPARATOR
@@ -171,3 +173,67 @@ def _option_at(text: str, at: int, known: Sequence[str]) -> str:
             return option
     line = _REST_OF_LINE.match(text, at)
     return line[0].rstrip() if line else ""
+
+
+_STRAIGHT_QUOTES = str.maketrans("‘’‚“”„", "'''\"\"\"")  # noqa: RUF001
+# Only after a word, since a lone "." or "?" may be a square of a grid or a gap in a sequence.
+_SENTENCE_END = re.compile(r"""[.?](?<=[\w)\]'"$%][.?])(?= |$|<\||<end_of)| \?$|[。？]$""")  # noqa: RUF001
+_WORD_OR_SYMBOL = re.compile(r"\w+(?:'\w+)?|\S")
+_ARTICLE = re.compile(r"\bA(?= [^\W\d]{3})")
+_GENOTYPE = re.compile(r"(?:(\w)\1)+", re.IGNORECASE)
+_SHORT_WORDS = re.compile("an|as|at|be|by|do|he|if|in|is|it|my|no|of|on|or|so|to|we")
+
+
+def plain_spelling(text: str) -> str:
+    """Normalised text with straight quotes, even spacing and no "." or "?" after a sentence."""
+    straight = text if text.isascii() else text.translate(_STRAIGHT_QUOTES)
+    return " ".join(_WORD_OR_SYMBOL.findall(_SENTENCE_END.sub("", straight))) or text
+
+
+def plain_text(text: str) -> str:
+    return plain_spelling(normalised(text))
+
+
+def caseless(plain: str) -> str:
+    """A `plain_spelling` in lower case, except for symbols such as `Tt` and `CO`."""
+    if plain.islower():
+        return plain
+    return " ".join(map(_caseless_word, _ARTICLE.sub("a", plain).split()))
+
+
+@lru_cache(maxsize=2**14)
+def _caseless_word(word: str) -> str:
+    lower = word.lower()
+    is_word = len(word) > 2 or _SHORT_WORDS.fullmatch(lower)
+    is_usual_case = word.isupper() or word[1:].islower()
+    return lower if is_word and is_usual_case and not _GENOTYPE.fullmatch(word) else word
+
+
+# A word or a punctuation mark, so that "2" is not found in "12", nor "2 + 2" in "2 * 2".
+TOKEN = re.compile(r"\w+|\S")
+
+
+class Phrases:
+    """A trie of tokens. A search takes no longer for there being more phrases."""
+
+    def __init__(self, phrases: Iterable[str]) -> None:
+        self._children: dict[tuple[int, str], int] = {}
+        self._ending_at: dict[int, set[str]] = defaultdict(set)
+        for phrase in phrases:
+            node = 0
+            for token in TOKEN.findall(phrase):
+                node = self._children.setdefault((node, token), len(self._children) + 1)
+            self._ending_at[node].add(phrase)
+
+    def found_in(self, texts: Iterable[str]) -> set[str]:
+        phrases: set[str] = set()
+        if not self._children:
+            return phrases
+        for text in texts:
+            nodes: list[int] = []  # one for each phrase that has begun and not yet failed
+            for token in TOKEN.findall(text):
+                children = (self._children.get((node, token)) for node in (0, *nodes))
+                nodes = [child for child in children if child]
+                for node in nodes:
+                    phrases.update(self._ending_at.get(node, ()))
+        return phrases

@@ -7,8 +7,11 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from refgraft.data.matching import QuestionIndex, QuestionSet
-from refgraft.data.prompt_text import normalised, split_off_choices, text_of
-from refgraft.data.spelling import plain_spelling
+from refgraft.data.prompt_text import (
+    plain_text,
+    split_off_choices,
+    text_of,
+)
 from refgraft.data.types import Pair, Question
 
 
@@ -24,19 +27,19 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, question: Question) -> Self:
-        stem = _plain(question.stem)
+        stem = plain_text(question.stem)
         return cls(_of_choices(question.choices), _hashed(stem), len(stem))
 
 
 class Seen:
-    """`in` is true of a question, or a pair, that asks one of these."""
+    """`row in seen` says whether a question or a pair asks one of the known questions."""
 
     def __init__(self, known: Sequence[Question | Fingerprint]) -> None:
-        self._questions = [each for each in known if isinstance(each, Question)]
+        self._questions = [entry for entry in known if isinstance(entry, Question)]
         self._stems: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-        for each in known:
-            if isinstance(each, Fingerprint):
-                self._stems[each.choices][each.stem_length].add(each.stem)
+        for entry in known:
+            if isinstance(entry, Fingerprint):
+                self._stems[entry.choices][entry.stem_length].add(entry.stem)
 
     def __contains__(self, row: Pair | Question) -> bool:
         if isinstance(row, Question):
@@ -58,7 +61,7 @@ class Seen:
     def _has_fingerprint(self, text: str, choices: Sequence[str]) -> bool:
         if not self._stems or not (stems := self._stems.get(_of_choices(choices))):
             return False
-        text = _plain(text)
+        text = plain_text(text)
         return any(
             _hashed(text[start : start + length]) in hashes
             for length, hashes in stems.items()
@@ -66,12 +69,8 @@ class Seen:
         )
 
 
-def _plain(text: str) -> str:
-    return plain_spelling(normalised(text))
-
-
 def _of_choices(choices: Sequence[str]) -> str:
-    return _hashed("\n".join(sorted(map(_plain, choices))))
+    return _hashed("\n".join(sorted(map(plain_text, choices))))
 
 
 def _hashed(text: str) -> str:

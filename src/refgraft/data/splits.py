@@ -1,8 +1,6 @@
 """Which questions are fitted on, and which are held out: in one split, or in folds."""
 
 import logging
-import random
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,6 +8,7 @@ from typing import NamedTuple
 from refgraft.data.evaluation import Item
 from refgraft.data.matching import QuestionIndex, first_occurrences, prompt_keys
 from refgraft.data.prompt_text import normalised, text_of
+from refgraft.data.sampling import in_turns, sample
 from refgraft.data.types import Pair, Split
 from refgraft.errors import InputError
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST
@@ -161,15 +160,7 @@ def _distinct(pairs: Sequence[Pair], testable: list[bool]) -> list[int]:
 
 
 def _evenly_shuffled(pairs: Sequence[Pair], rows: list[int], seed: int) -> list[int]:
-    """The rows in a seeded order that takes from each task in turn."""
-    by_task: dict[str | None, list[int]] = defaultdict(list)
-    for row in rows:
-        by_task[pairs[row].task].append(row)
-    rng = random.Random(seed)
-    for task_rows in by_task.values():
-        rng.shuffle(task_rows)
-    turns = {row: turn for task_rows in by_task.values() for turn, row in enumerate(task_rows)}
-    return sorted(turns, key=turns.__getitem__)
+    return in_turns(rows, lambda row: pairs[row].task, seed)
 
 
 def unique_ids(pairs: Sequence[Pair]) -> list[str]:
@@ -194,7 +185,7 @@ def _uncapitalised(text: str) -> str:
 
 
 class Fold(NamedTuple):
-    """Rows of one list of pairs."""
+    """The indices of the pairs to fit on, and of those to test on."""
 
     fit: list[int]
     test: list[int]
@@ -218,7 +209,7 @@ def shuffled_groups(items: Sequence[Item], seed: int) -> list[list[int]]:
     groups: dict[int, list[int]] = {}
     for row in range(len(pairs)):
         groups.setdefault(leader(row), []).append(row)
-    return random.Random(seed).sample(list(groups.values()), len(groups))
+    return sample(list(groups.values()), len(groups), seed)
 
 
 def _in_any_order(item: Item) -> Hashable:

@@ -41,16 +41,16 @@ def calls_in(written: Any) -> Message:
     """A user's list of calls, or its JSON. Raises `ValueError` with what is wrong."""
     functions = list(map(_function, definitions_in(written)))
     given = (function.get("arguments", {}) for function in functions)
-    arguments = [json.loads(each) if isinstance(each, str) else each for each in given]
-    if not all(isinstance(each, Mapping) for each in arguments):
-        raise ValueError("expected each call's `arguments` to be an object")
+    arguments = [json.loads(value) if isinstance(value, str) else value for value in given]
+    if not all(isinstance(value, Mapping) for value in arguments):
+        raise ValueError("expected value call's `arguments` to be an object")
     return calls_message(zip((function["name"] for function in functions), arguments, strict=True))
 
 
 def _function(entry: Any) -> Mapping[str, Any]:
     """OpenAI's layout wraps a definition or a call in `function`."""
-    found = entry.get("function", entry) if isinstance(entry, Mapping) else None
-    return found if isinstance(found, Mapping) else {}
+    function = entry.get("function", entry) if isinstance(entry, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
 
 
 def with_tools(prompt: tuple[Message, ...], tools: Message) -> tuple[Message, ...]:

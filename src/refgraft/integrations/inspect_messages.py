@@ -17,28 +17,26 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolCall, ToolInfo
 
-from refgraft.data.tools import calls_message, tools_message
+from refgraft.data.tools import tools_message
 from refgraft.data.types import Message
 from refgraft.engine.sampling import Continuation
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.integrations.batching import Completion
 from refgraft.integrations.inspect_private import parse_tool_call_content, parse_unknown_tool_calls
-from refgraft.logs.inspect_records import definition_of, with_prefills_joined
+from refgraft.logs.inspect_samples import (
+    content_besides_text,
+    definition_of,
+    turns_of,
+    with_prefills_joined,
+)
 
 
 def prompt_of(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> tuple[Message, ...]:
-    definitions = [definition_of(tool.model_dump(mode="json")) for tool in tools]
-    turns = [tools_message(definitions)] if tools else []
-    for message in messages:
-        for part in [] if isinstance(message.content, str) else message.content:
-            if part.type not in ("text", "reasoning"):
-                raise InputError(f"The refgraft provider reads text only, not {part.type} content.")
-        error = getattr(message, "error", None)
-        turns.append(Message(message.role, f"Error: {error.message}" if error else message.text))
-        if calls := getattr(message, "tool_calls", None):
-            turns.append(calls_message((call.function, call.arguments) for call in calls))
-    return with_prefills_joined(turns)
+    if content := content_besides_text(messages):
+        raise InputError(f"The refgraft provider reads text only, not {content} content.")
+    turns = with_prefills_joined(turns_of(messages))
+    return (tools_message(list(map(definition_of, tools))), *turns) if tools else turns
 
 
 def message_of(
@@ -51,7 +49,7 @@ def message_of(
     # Inspect's parser takes any braces for a call, as in a formula.
     elif tools and ("<tool_call>" in text or any(f'"{tool.name}"' in text for tool in tools)):
         written, rest = parse_unknown_tool_calls(text)
-        text, calls = rest if written else text, [_call(each, tools) for each in written]
+        text, calls = rest if written else text, [_call(call, tools) for call in written]
     content: Any = text
     if thought is not None:  # so that scorers read only the answer
         content = [ContentReasoning(reasoning=thought), ContentText(text=text)]
@@ -61,7 +59,7 @@ def message_of(
 def _by_the_tokenizer(
     completion: Completion, encoder: Encoder, prompt: Sequence[int], tools: Sequence[ToolInfo]
 ) -> tuple[str, list[ToolCall]]:
-    definitions = [definition_of(tool.model_dump(mode="json")) for tool in tools]
+    definitions = list(map(definition_of, tools))
     try:
         parsed = encoder.tokenizer.parse_response(
             list(completion.written.tokens), prefix=list(prompt), tools=definitions

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from refgraft.data.conditions import Style
 from refgraft.data.prompt_text import CONTROL_TOKEN
-from refgraft.data.readers.questions import read_questions
 from refgraft.data.tools import TOOLS, split_off_tools
 from refgraft.data.types import AFTER_BOS, Condition, Conditions, Message, Pair, Prompt, Question
 from refgraft.errors import InputError
+from refgraft.logs.evaluations import AnswerFormat, item_in, shortest_form
 from refgraft.logs.finding import read_log
-from refgraft.logs.replies import AnswerFormat, item_in, shortest_form
+from refgraft.logs.reword import bare_questions
 from refgraft.logs.rules import accepts_by
 from refgraft.logs.types import Log, LoggedQuestion, PromptsUnknown
 
@@ -30,7 +30,7 @@ def logged_pairs(path: Path, conditions: Conditions, seed: int) -> list[Pair]:
     log = read_log(path)
     form, written = _form(log), {}
     if not all(question.targets for question in log.questions) and log.scoring.turn <= 0:
-        written = {question.id: question for question in read_questions(path)}
+        written = {question.id: question for question in bare_questions(path, {})}
     pairs = []
     for question in log.questions:
         pair = _pair(log, question, form, written)
@@ -101,11 +101,11 @@ def _under(
 
 
 def _in_text(condition: Condition, text: str, span: tuple[int, int] | None, where: str) -> str:
-    """A prompt that is one string has no messages, so we find the places around its question."""
+    """Apply the condition to a prompt that is one string, in which `span` is the question."""
     if condition.tools:
         raise PromptsUnknown(f"{where}: its prompt is one text, which cannot be given tools")
     if span is None:
-        raise PromptsUnknown(f"{where}: the question was not found in its prompt")
+        raise PromptsUnknown(f"{where}: the question was not system_header in its prompt")
     start = text.rfind("\n", 0, span[0]) + 1
     for token in _CONTROL.finditer(text, start, span[0]):
         start = token.end() + text.startswith(" ", token.end())
@@ -113,17 +113,17 @@ def _in_text(condition: Condition, text: str, span: tuple[int, int] | None, wher
         end = closing[0].start()
         header = re.match(r"(?:assistant|model)?\s*", text[closing[-1].end() :])
         reply = closing[-1].end() + (header.end() if header else 0)
-        found = _SYSTEM_HEADER.search(text, 0, start)
-        if condition.system and not found:
+        system_header = _SYSTEM_HEADER.search(text, 0, start)
+        if condition.system and not system_header:
             raise PromptsUnknown(f"{where}: its prompt has no system message to add to")
-        system = found.end() if found else 0
+        system = system_header.end() if system_header else 0
     else:  # a last line after the question, such as `Answer:`, is the prefill
         newline = text.rfind("\n", span[1])
         end, reply = (newline, newline + 1) if newline >= 0 else (len(text), len(text))
         system = 0
     if reply == len(text) and (condition.before_prefill or condition.prefill):
         raise PromptsUnknown(f"{where}: its prompt has no prefill to add to")
-    bos = len(found[0]) if (found := _BOS.match(text)) else 0
+    bos = len(first[0]) if (first := _BOS.match(text)) else 0
     system, start = max(bos, system), max(bos, start)
     return "".join(
         (

@@ -1,20 +1,23 @@
-"""From a log to an evaluation: find the rule that gives the log's own marks, or refuse."""
+"""From a log to an evaluation: the rule that gives its marks, and the replies that it accepts."""
 
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 from refgraft.data.evaluation import Evaluation, Item, Rule, Scoring
 from refgraft.data.prompt_text import last_request, options_at_end
-from refgraft.data.types import Pair
-from refgraft.errors import InputError, first_line
-from refgraft.logs.replies import item_in, must_end, shortest_form
+from refgraft.data.types import Pair, Prompt
+from refgraft.errors import InputError, RunWarning, first_line
 from refgraft.logs.rules import PLAIN_RULES, Accepts, accepts_by, option_named, options_given
 from refgraft.logs.types import Log, LoggedQuestion, give_the_task, opens_a_thought
 
 _FIRST_WORDS = re.compile(r"\s*+(?:\S++\s++){30}")
 _MOST_REASONED = 0.25  # a model that was not asked to reason may still ramble now and then
+_TRIED_QUESTIONS = 20
+_MOST_WORDS_AROUND = 6
 _HARNESSES = {"inspect": "Inspect", "lm-eval": "lm-eval"}
 
 
@@ -132,14 +135,15 @@ def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:
             f"{_use_mark(log)}."
         )
     # A low score has few right replies to learn from, but the log may say what each one named.
-    name = next((each for each in fitting if _reads_alike(log.questions, rules[each])), fitting[0])
+    name = next((name for name in fitting if _reads_alike(log.questions, rules[name])), fitting[0])
     if not any(
         q.logged and (q.logged.correct or q.logged.predicted is not None) for q in log.questions
     ):
-        warnings.append(
+        text = (
             f"No logged reply shows what `{log.scorer}` accepts, so its rule is a guess; "
             f"{_use_mark(log)}."
         )
+        warnings.append(RunWarning("marking_rule_guessed", text))
     return Rule(name), (
         f"generated replies, right where {PLAIN_RULES[name].description}: the strictest plain "
         f"rule that acts as `{log.scorer}` did on every logged reply"
@@ -197,3 +201,103 @@ def _with_prediction(question: LoggedQuestion, accepts: Accepts) -> LoggedQuesti
 def _described(question: LoggedQuestion) -> str:
     mark = "right" if question.logged and question.logged.correct else "wrong"
     return f"the log marks {reprlib.repr(_reply(question))} {mark} for question {question.id}"
+
+
+class AnswerFormat(NamedTuple):
+    """What a reply says around the option's target."""
+
+    before: str = ""
+    after: str = ""
+    is_spaced: bool = True  # starts with a space, where the prompt ends in a word
+
+
+_USUAL_FORMS = (
+    AnswerFormat(),
+    AnswerFormat("(", ")"),
+    AnswerFormat("ANSWER: "),
+    AnswerFormat("Answer: "),
+    AnswerFormat(r"\boxed{", "}"),
+    AnswerFormat("The answer is "),
+    AnswerFormat("The answer is (", ")"),
+    AnswerFormat("<answer>", "</answer>"),
+)
+
+
+def item_in(form: AnswerFormat, question: LoggedQuestion) -> Item:
+    """The question, with a reply in this form as each of its choices."""
+    needs_space = form.is_spaced and ends_in_word(question.prompt)
+    before = f" {form.before}" if needs_space else form.before
+    # A target that starts with a space is compared with its space.
+    texts = (target.lstrip() if before else target for target in question.targets)
+    pair = replace(question.as_pair(), choices=tuple(before + text + form.after for text in texts))
+    return replace(question.as_item(), pair=pair, targets=question.targets, opening=before.rstrip())
+
+
+def shortest_form(log: Log, accepts: Accepts) -> AnswerFormat | None:
+    """The form that the scorer accepts for the most options, and of those the shortest."""
+    tried = log.questions[:_TRIED_QUESTIONS]
+    total = sum(len(question.targets) for question in tried)
+    forms = dict.fromkeys([*_USUAL_FORMS, *_forms_in_pattern(log), *_forms_logged(log, accepts)])
+    best, most = None, total // 2
+    for form in sorted(forms, key=lambda form: len(form.before + form.after)):
+        for spaced in (form, form._replace(is_spaced=False)):
+            count = sum(_accepted(accepts, item_in(spaced, question)) for question in tried)
+            if count == total:
+                return spaced
+            if count > most:
+                best, most = spaced, count
+    return best
+
+
+def must_end(items: Sequence[Item], accepts: Accepts) -> bool:
+    """Whether more words, or another option, after a right reply can make it wrong."""
+    for item in items[:_TRIED_QUESTIONS]:
+        pair = replace(item.pair, choices=item.targets, other_answers=())
+        right = item.pair.choices[item.pair.right_choices[0]]
+        tails = [" and so on", *(f"\n{choice}" for choice in item.pair.choices)]
+        if accepts(pair, right) and not all(accepts(pair, right + tail) for tail in tails):
+            return True
+    return False
+
+
+def _accepted(accepts: Accepts, item: Item) -> int:
+    pair = replace(item.pair, choices=item.targets, other_answers=())
+    replies = enumerate(item.pair.choices)
+    return sum(bool(accepts(replace(pair, answer=at), reply)) for at, reply in replies)
+
+
+def ends_in_word(prompt: Prompt) -> bool:
+    if not isinstance(prompt, str):
+        prompt = prompt[-1].content if prompt[-1].role == "assistant" else ""
+    return bool(re.search(r"[^\s(\[\]>]\Z", prompt[-1:]))
+
+
+def _forms_logged(log: Log, accepts: Accepts) -> Iterator[AnswerFormat]:
+    """The words around the target in logged replies that the scorer could read."""
+    read = (
+        (reply, question.targets[option].strip())
+        for question in log.questions
+        if question.logged and (reply := question.logged.reply)
+        for option in options_given(accepts, question.as_pair(), reply)
+    )
+    for reply, target in islice(read, 3):
+        case = re.IGNORECASE if target[1:] else 0  # `a` is not the letter A
+        for match in list(re.finditer(rf"(?<!\w){re.escape(target)}(?!\w)", reply, case))[-2:]:
+            words = re.findall(r"\S+\s*", reply[: match.start()])[-_MOST_WORDS_AROUND:]
+            closing = re.split(r"\s", reply[match.end() :])[0]
+            for start in range(len(words) + 1):
+                yield from (AnswerFormat("".join(words[start:]), after) for after in ("", closing))
+
+
+def _forms_in_pattern(log: Log) -> Iterator[AnswerFormat]:
+    """The plain text around a pattern's group, for a log in which no reply could be read."""
+    arguments = log.stated_rule.arguments if log.stated_rule else {}
+    stated = [step.get("regex_pattern") for step in arguments.get("filters", ())]
+    for pattern in filter(None, [arguments.get("pattern"), *stated]):
+        text = re.sub(r"\(\?[a-z]+\)|^\^|\$$|\\b", "", pattern)
+        text = re.sub(r"\\s[*+?]?", " ", text).replace(" :", ":")
+        if parts := re.fullmatch(r"((?:[^(\\]|\\.)*)\(.*(?<!\\)\)(.*)", text):
+            before, after = (
+                re.sub(r"\\(.)", r"\1", re.sub(r"\\.\?", "", p)) for p in parts.groups()
+            )
+            yield AnswerFormat(before, after)

@@ -7,18 +7,22 @@ from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 
-from refgraft.data.readers.files import JSON_SUFFIXES, read_rows
-from refgraft.data.readers.opening import format_of, text_lines
+from refgraft.data.readers.files import JSON_SUFFIXES, format_of, read_rows, text_lines
 from refgraft.errors import InputError
 from refgraft.logs import inspect_log, lm_eval_log
+from refgraft.logs.inspect_samples import require_inspect
 from refgraft.logs.lm_eval_log import RESULTS_NAME, SAMPLES_NAME
-from refgraft.logs.reword import LM_EVAL_RESULTS, LM_EVAL_SAMPLE, is_log
-from refgraft.logs.types import Log, PromptsUnknown, Run
+from refgraft.logs.types import Log, Run
 
 log = logging.getLogger(__name__)
 
 _INSPECT_NAME = re.compile(r".*\.eval|\d{4}-\d\d-\d\dT\d\d[:-]\d\d[:-]\d\d.*\.json")
 _MOST_LISTED = 10
+# A renamed log is known by the keys of its first row, as `column_key` spells them.
+_INSPECT_SAMPLE = {"epoch", "input", "target", "messages"}
+_INSPECT_HEADER = {"eval", "plan", "status"}
+_LM_EVAL_SAMPLE = {"docid", "doc", "arguments"}
+_LM_EVAL_RESULTS = {"configs", "versions", "nshot"}
 
 
 def logs_named(source: str | Path) -> list[Path]:
@@ -26,38 +30,40 @@ def logs_named(source: str | Path) -> list[Path]:
     path = Path(source)
     if os.path.isdir(source):  # noqa: PTH112 (Path raises on a name that is too long)
         # lm-eval makes a folder for each model.
-        found = [*path.glob("[!.]*"), *path.glob("[!.]*/samples_*")]
-        return _newest([each for each in sorted(found) if _reader_by_name(each)])
+        paths = [*path.glob("[!.]*"), *path.glob("[!.]*/samples_*")]
+        return _newest([file for file in sorted(paths) if _reader_by_name(file)])
     if not os.path.isfile(source):  # noqa: PTH113
         return []
     if _reader_by_name(path):
         return [path]
     keys = _log_keys(path)
-    if keys >= LM_EVAL_RESULTS and RESULTS_NAME.fullmatch(path.name):
+    if keys >= _LM_EVAL_RESULTS and RESULTS_NAME.fullmatch(path.name):
         return lm_eval_log.samples_of(path)
     return [path] if keys else []
 
 
 def only_log(source: str | Path) -> Path | None:
     """The one log that `source` names, if it names any."""
-    found = logs_named(source)
-    if len(found) > 1:
-        names = ", ".join(os.path.relpath(path, source) for path in found[:_MOST_LISTED])
-        more = f" and {len(found) - _MOST_LISTED} more" if len(found) > _MOST_LISTED else ""
-        raise InputError(f"{source}: holds {len(found)} logs; name one of {names}{more}.")
-    return found[0] if found else None
+    paths = logs_named(source)
+    if len(paths) > 1:
+        names = ", ".join(os.path.relpath(path, source) for path in paths[:_MOST_LISTED])
+        more = f" and {len(paths) - _MOST_LISTED} more" if len(paths) > _MOST_LISTED else ""
+        raise InputError(f"{source}: holds {len(paths)} logs; name one of {names}{more}.")
+    return paths[0] if paths else None
 
 
 def read_log(path: Path) -> Log:
-    if not (reader := _reader_by_name(path)):
-        keys = _log_keys(path)
-        if keys >= LM_EVAL_RESULTS:
-            raise InputError(f"{path}: holds only results; --log_samples writes samples_*.jsonl.")
-        reader = lm_eval_log if keys >= LM_EVAL_SAMPLE else inspect_log
-        if reader is inspect_log and format_of(path) != ".json":
-            raise PromptsUnknown(f"{path}: holds Inspect's samples without the rest of their log")
-    found: Log = reader.read(path)
-    return found
+    logged: Log = reader_of(path).read(path)
+    return logged
+
+
+def reader_of(path: Path) -> ModuleType:
+    """`inspect_log` or `lm_eval_log`, for a path that `logs_named` gave."""
+    if reader := _reader_by_name(path):
+        return reader
+    if (keys := _log_keys(path)) >= _LM_EVAL_RESULTS:
+        raise InputError(f"{path}: holds only results; --log_samples writes samples_*.jsonl.")
+    return lm_eval_log if keys >= _LM_EVAL_SAMPLE else inspect_log
 
 
 def _reader_by_name(path: Path) -> ModuleType | None:
@@ -76,7 +82,8 @@ def _log_keys(path: Path) -> set[str]:
         first = next(read_rows(path, lambda _: None, trim=False))
     except InputError:  # reading it as questions will say what is wrong with it
         return set()
-    return set(first.cells) if is_log(first) else set()
+    kinds = (_INSPECT_SAMPLE, _INSPECT_HEADER, _LM_EVAL_SAMPLE, _LM_EVAL_RESULTS)
+    return set(first.cells) if any(first.cells.keys() >= keys for keys in kinds) else set()
 
 
 def _newest(paths: list[Path]) -> list[Path]:
@@ -100,8 +107,10 @@ def _newest(paths: list[Path]) -> list[Path]:
 
 
 def _run_of(path: Path) -> Run:
+    if (reader := reader_of(path)) is inspect_log:
+        require_inspect(path)
     try:
-        run: Run = (_reader_by_name(path) or inspect_log).run_of(path)
-    except InputError:  # it stands alone, and reading it will say what is wrong with it
+        run: Run = reader.run_of(path)
+    except InputError:  # count it as a run of its own; reading it will say what is wrong
         return Run(path=path, task=path.name, identity=str(path), time="")
     return run

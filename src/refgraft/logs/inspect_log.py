@@ -1,42 +1,53 @@
 """An Inspect log, as one prompt and one scored reply for each sample."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from string import ascii_uppercase as LETTERS
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, Field
 
 from refgraft.data.evaluation import Logged, LoggedModel, Rule, Scoring
 from refgraft.data.prompt_text import are_listed, labelled_options, last_request
-from refgraft.errors import InputError
-from refgraft.logs.files import checked, logged_model, unapplied_arguments
-from refgraft.logs.inspect_records import (
-    Call,
-    Config,
-    File,
-    Header,
-    Sample,
-    Spec,
+from refgraft.errors import RunWarning
+from refgraft.logs.inspect_samples import (
+    as_number,
     calls_of,
+    first_scorer,
+    graders_of,
     hf_config,
     load,
-    number,
-    prompt_of,
+    logged_prompt,
+    provider_of,
+    samples_of,
+    targets_of,
+    thought_of,
 )
 from refgraft.logs.types import (
     EDITED,
+    TRANSFORMERS_TOP_K,
     Log,
     LoggedQuestion,
     PromptsUnknown,
     Run,
     give_the_task,
+    logged_model,
     opens_a_thought,
+    unapplied_arguments,
+    unapplied_setting,
+    validated,
 )
 
+if TYPE_CHECKING:
+    from inspect_ai.event import ModelEvent
+    from inspect_ai.log import EvalLog, EvalSample, EvalSpec
+
 _DEFAULT_MAX_TOKENS = 2048
-_TRANSFORMERS_TOP_K = 50
 _MOST_MISSING, _FEW_MISSING = 0.05, 2  # a share of the samples, or a count
 _STOCK_SCORERS = ("choice", "match", "includes", "exact", "answer", "pattern")
 _UNAPPLIED_SETTINGS = (
@@ -45,10 +56,20 @@ _UNAPPLIED_SETTINGS = (
 )
 
 
+class _Decoding(BaseModel):
+    """The settings that we apply: the request's, over the provider's defaults."""
+
+    max_tokens: int | None = Field(None, ge=1)
+    stop_seqs: list[str] | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = None
+    top_p: float | None = Field(None, gt=0)
+
+
 def run_of(path: Path) -> Run:
-    header = checked(path, Header, load(path, header_only=True))
+    header = load(path, header_only=True)
     spec = header.eval
-    identity = [spec.task, spec.task_args, header.plan, spec.model, spec.model_args]
+    identity = [spec.task, spec.task_args, header.plan.model_dump(), spec.model, spec.model_args]
     return Run(
         path=path,
         task=spec.task,
@@ -60,21 +81,19 @@ def run_of(path: Path) -> Run:
 
 
 def read(path: Path) -> Log:
-    file = checked(path, File, load(path))
-    return log_of(path, file, file.first_scorer)
+    file = load(path)
+    return log_of(path, file, first_scorer(file))
 
 
-def log_of(path: Path, file: File, scorer: str) -> Log:
-    spec = file.eval
-    if not file.samples:
-        raise InputError(f"{path}: this Inspect log holds no samples; was it --no-log-samples?")
+def log_of(path: Path, file: EvalLog, scorer: str) -> Log:
+    spec, all_epochs = file.eval, samples_of(path, file)
     for name in ("chat_template", "tokenizer_call_args"):
         if spec.model_args.get(name):
             raise PromptsUnknown(f"{path}: its prompts depend on the model argument `{name}`")
-    answered: dict[int | str, tuple[Sample, list[Call]]] = {}
-    for sample in sorted(file.samples, key=lambda sample: sample.epoch):
+    answered: dict[int | str, tuple[EvalSample, list[ModelEvent]]] = {}
+    for sample in all_epochs:
         is_wanted = sample.id not in answered and not sample.error
-        if is_wanted and (turns := calls_of(f"{path}, sample {sample.id}", spec, sample)):
+        if is_wanted and (turns := calls_of(spec, sample)):
             answered[sample.id] = sample, turns
     if not answered:
         raise PromptsUnknown(f"{path}: no sample holds a model's reply")
@@ -82,17 +101,19 @@ def log_of(path: Path, file: File, scorer: str) -> Log:
     turn = _scored_turn(path, spec, list(answered.values()), scorer)
     calls = [turns[turn] for _, turns in answered.values()]
     questions = [
-        _question(path, spec, *each, scorer, rule) for each in zip(samples, calls, strict=True)
+        _question(path, spec, sample, call, scorer, rule)
+        for sample, call in zip(samples, calls, strict=True)
     ]
-    thinks = spec.model_args.get("enable_thinking") or any(map(_has_reasoning, samples, calls))
-    expected = len({*(spec.dataset.sample_ids or ()), *(sample.id for sample in file.samples)})
+    thinks = spec.model_args.get("enable_thinking") or any(map(_has_reasoning, calls))
+    expected = len({*(spec.dataset.sample_ids or ()), *(sample.id for sample in all_epochs)})
     missing = expected - sum(question.logged is not None for question in questions)
     obstacle = _obstacle(spec, samples, calls, scorer)
     if not obstacle and missing > max(_FEW_MISSING, _MOST_MISSING * expected):
         obstacle = f"{missing} of its {expected} samples failed, did not finish or have no score"
-    warnings = _warnings(spec, file.samples, calls[0], scorer)
+    warnings = _warnings(spec, all_epochs, calls[0], scorer)
     if missing:
-        warnings.append(f"Left out {missing} of the log's {expected} samples, which have no score.")
+        text = f"Left out {missing} of the log's {expected} samples, which have no score."
+        warnings.append(RunWarning("samples_without_score", text))
     return Log(
         path=path,
         name=spec.task.rpartition("/")[2] or path.stem,
@@ -109,11 +130,11 @@ def log_of(path: Path, file: File, scorer: str) -> Log:
 
 
 def _scored_turn(
-    path: Path, spec: Spec, answered: Sequence[tuple[Sample, list[Call]]], scorer: str
+    path: Path, spec: EvalSpec, answered: Sequence[tuple[EvalSample, list[ModelEvent]]], scorer: str
 ) -> int:
     """Which of each sample's requests has the reply that the scorer read."""
     remedy = give_the_task(_task(spec))
-    if any(call.reply.tool_calls for _, calls in answered for call in calls):
+    if any(call.output.message.tool_calls for _, calls in answered for call in calls):
         raise PromptsUnknown(f"{path}: the model calls tools, which a log cannot run; {remedy}")
     counts = {len(calls) for _, calls in answered}
     if len(counts) > 1:
@@ -126,52 +147,51 @@ def _scored_turn(
             turn
             for turn in turns
             if all(_could_be_scored(s, calls[turn], scorer) for s, calls in answered)
-            and len({prompt_of(str(path), spec, s, calls[turn]) for s, calls in answered}) > 1
+            and len({logged_prompt(path, spec, s, calls[turn]) for s, calls in answered}) > 1
         ]
     if len(turns) != 1:
         raise PromptsUnknown(f"{path}: it does not show one turn to be the scored one; {remedy}")
     return turns[0]
 
 
-def _is_output(sample: Sample, call: Call) -> bool:
-    final = sample.output.choices
-    return bool(final) and sample.text(final[0].message) == sample.text(call.reply)
+def _is_output(sample: EvalSample, call: ModelEvent) -> bool:
+    return bool(sample.output.choices and sample.output.message.text == call.output.message.text)
 
 
-def _could_be_scored(sample: Sample, call: Call, scorer: str) -> bool:
+def _could_be_scored(sample: EvalSample, call: ModelEvent, scorer: str) -> bool:
     """The reply holds the answer that the scorer noted, and a target if it was marked right."""
     if (score := (sample.scores or {}).get(scorer)) is None:
         return True
-    reply = sample.text(call.reply).casefold()
-    has_target = any(target.casefold() in reply for target in sample.targets)
-    noted = sample.resolved(score.answer or "").strip().casefold()
-    return noted in reply and (has_target or number(score.value) != 1)
+    reply = call.output.message.text.casefold()
+    has_target = any(target.casefold() in reply for target in targets_of(sample))
+    noted = (score.answer or "").strip().casefold()
+    return noted in reply and (has_target or as_number(score.value) != 1)
 
 
 def _question(
-    path: Path, spec: Spec, sample: Sample, call: Call, scorer: str, rule: Rule | None
+    path: Path, spec: EvalSpec, sample: EvalSample, call: ModelEvent, scorer: str, rule: Rule | None
 ) -> LoggedQuestion:
     where = f"{path}, sample {sample.id}"
-    prompt = prompt_of(where, spec, sample, call)
+    prompt = logged_prompt(path, spec, sample, call)
     by_letter = rule is not None and rule.name == "choice"
-    question = LoggedQuestion(id=str(sample.id), prompt=prompt, answers=tuple(sample.targets))
+    question = LoggedQuestion(id=str(sample.id), prompt=prompt, answers=tuple(targets_of(sample)))
     question = _with_options(question, where, sample, last_request(prompt), by_letter)
     score = (sample.scores or {}).get(scorer)
-    if score is None or (value := number(score.value)) is None:
+    if score is None or (value := as_number(score.value)) is None:
         return question
     # After a shuffle, Inspect reports the letter that the choice had before it.
     named = [] if by_letter else [target.casefold() for target in question.targets]
     answer = (score.answer or "").strip().casefold()
     predicted = named.index(answer) if answer in named else None
-    reply = sample.text(call.reply)
+    reply = call.output.message.text
     return replace(question, logged=Logged(value == 1, predicted, reply))
 
 
 def _with_options(
-    question: LoggedQuestion, where: str, sample: Sample, asked: str, by_letter: bool
+    question: LoggedQuestion, where: str, sample: EvalSample, asked: str, by_letter: bool
 ) -> LoggedQuestion:
     """A target is an option's text or its letter. The options may be only in the prompt."""
-    wanted = sample.targets
+    wanted = targets_of(sample)
     choices = [choice.strip() for choice in sample.choices or ()]
     lettered = labelled_options(asked, known=choices)
     if not choices:
@@ -182,7 +202,9 @@ def _with_options(
         return question
     is_lettered = sorted(lettered) == sorted(choices)
     letters = list(LETTERS[: len(choices)])
-    are_letters = len(choices) <= len(LETTERS) and {each.upper() for each in wanted} <= {*letters}
+    are_letters = len(choices) <= len(LETTERS) and {target.upper() for target in wanted} <= {
+        *letters
+    }
     if set(wanted) <= set(choices) and not (are_letters and (by_letter or is_lettered)):
         options = choices if is_lettered or are_listed(asked, choices) else []
         right = tuple(dict.fromkeys(map(choices.index, wanted)))
@@ -197,56 +219,57 @@ def _with_options(
     return replace(question, targets=tuple(targets), right=right, options=shown)
 
 
-def _listed_in_metadata(sample: Sample, asked: str, wanted: Sequence[str]) -> list[str]:
+def _listed_in_metadata(sample: EvalSample, asked: str, wanted: Sequence[str]) -> list[str]:
     for value in (sample.metadata or {}).values():
-        is_texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
+        is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
         if is_texts and set(wanted) < set(value) and are_listed(asked, value):
             return list(value)
     return []
 
 
-def _stated_rule(spec: Spec, scorer: str) -> Rule | None:
+def _stated_rule(spec: EvalSpec, scorer: str) -> Rule | None:
     name = scorer.removeprefix("inspect_ai/")
     if name not in _STOCK_SCORERS:
         return None
-    stated = (each for each in spec.scorers or () if each.name.rpartition("/")[2] == name)
-    return Rule(name, next((each.options or {} for each in stated), {}))
+    stated = (entry for entry in spec.scorers or () if entry.name.rpartition("/")[2] == name)
+    return Rule(name, next((entry.options or {} for entry in stated), {}))
 
 
 def _obstacle(
-    spec: Spec, samples: Sequence[Sample], calls: Sequence[Call], scorer: str
+    spec: EvalSpec, samples: Sequence[EvalSample], calls: Sequence[ModelEvent], scorer: str
 ) -> str | None:
     if "graft" in spec.model_args:
         return EDITED
     if not scorer:
         return "it has no scores; `inspect score` adds them"
     remedy = give_the_task(_task(spec))
-    if scorer.startswith("model_graded") or any(sample.graders(scorer) for sample in samples):
+    if scorer.startswith("model_graded") or any(graders_of(sample, scorer) for sample in samples):
         return f"its scorer `{scorer}` asks a model for the grade; {remedy}"
     values = [score.value for sample in samples if (score := (sample.scores or {}).get(scorer))]
     if any(isinstance(value, dict | list) for value in values):
         return f"its scorer `{scorer}` gives several values; {remedy}"
-    if not set(map(number, values)) <= {0, 1, None}:
+    if not set(map(as_number, values)) <= {0, 1, None}:
         return f"its scorer `{scorer}` gives partial credit; {remedy}"
-    if len({call.config.model_dump_json(include={*Config.model_fields}) for call in calls}) > 1:
+    if len({call.config.model_dump_json(include={*_Decoding.model_fields}) for call in calls}) > 1:
         return f"its samples were generated with different settings; {remedy}"
     return None
 
 
-def _has_reasoning(sample: Sample, call: Call) -> bool:
-    return opens_a_thought(sample.text(call.reply)) or sample.thought(call.reply) is not None
+def _has_reasoning(call: ModelEvent) -> bool:
+    reply = call.output.message
+    return opens_a_thought(reply.text) or thought_of(reply) is not None
 
 
-def _scoring(path: Path, spec: Spec, call: Call) -> Scoring:
+def _scoring(path: Path, spec: EvalSpec, call: ModelEvent) -> Scoring:
     """Our provider is greedy by default. The others sample, `hf` by the model's own settings."""
-    is_hf = spec.provider == "hf"
-    defaults: dict[str, Any] = {"temperature": 0.0 if spec.provider == "refgraft" else 1.0}
+    is_hf = provider_of(spec) == "hf"
+    defaults: dict[str, Any] = {"temperature": 0.0 if provider_of(spec) == "refgraft" else 1.0}
     if is_hf:
         defaults |= {
-            "top_k": _TRANSFORMERS_TOP_K,
+            "top_k": TRANSFORMERS_TOP_K,
             **hf_config(call, "generation_config", "values"),
         }
-    config = checked(path, Config, defaults | call.config.model_dump(exclude_none=True))
+    config = validated(path, _Decoding, defaults | call.config.model_dump(exclude_none=True))
     is_greedy = is_hf and spec.model_args.get("do_sample") is False
     temperature = 0.0 if is_greedy else config.temperature or 0.0
     return Scoring(
@@ -261,46 +284,51 @@ def _scoring(path: Path, spec: Spec, call: Call) -> Scoring:
     )
 
 
-def _task(spec: Spec) -> tuple[str, ...]:
+def _task(spec: EvalSpec) -> tuple[str, ...]:
     is_packaged = "/" in spec.task or not spec.task_file
     given = (f"{name}={json.dumps(value)}" for name, value in spec.task_args_passed.items())
     name = spec.task if is_packaged else f"{spec.task_file}@{spec.task}"
     return (name, *(word for argument in given for word in ("-T", argument)))
 
 
-def _model(path: Path, spec: Spec) -> LoggedModel | None:
+def _model(path: Path, spec: EvalSpec) -> LoggedModel | None:
     name, arguments = spec.model.partition("/")[2], spec.model_args
     adapters: list[Any] = []
-    if spec.provider == "refgraft":
+    if provider_of(spec) == "refgraft":
         adapter = arguments.get("adapter")
         adapters = adapter if isinstance(adapter, list) else [adapter]
-    elif spec.provider == "vllm":
+    elif provider_of(spec) == "vllm":
         name, *adapters = name.split(":", 1)
-    elif spec.provider not in ("hf", "sglang"):
+    elif provider_of(spec) not in ("hf", "sglang"):
         return None
     return logged_model(path, arguments.get("model_path") or name, adapters, arguments)
 
 
-def _warnings(spec: Spec, samples: Sequence[Sample], call: Call, scorer: str) -> list[str]:
+def _warnings(
+    spec: EvalSpec, samples: Sequence[EvalSample], call: ModelEvent, scorer: str
+) -> list[str]:
     warnings = unapplied_arguments(spec.model.partition("/")[2], spec.model_args)
-    if spec.provider == "hf":
+    if provider_of(spec) == "hf":
         settings = hf_config(call, "generation_config", "values")
     else:  # our provider does not apply these either
-        settings = {} if spec.provider == "refgraft" else call.config.model_extra or {}
+        settings = {} if provider_of(spec) == "refgraft" else call.config.model_dump()
     warnings += [
-        f"The log's replies were generated with `{name}`, which is not applied here."
+        unapplied_setting(name)
         for name in _UNAPPLIED_SETTINGS
         if settings.get(name) and (name, settings[name]) != ("repetition_penalty", 1)
     ]
-    if spec.provider not in ("hf", "refgraft") and call.config.temperature is None:
-        warnings.append("The log does not give its server's temperature, so 1 is assumed.")
-    scores = [sample.scores or {} for sample in samples]
-    if len({name for each in scores for name in each}) > 1:
-        warnings.append(f"The log has several scorers. Only the first, `{scorer}`, is checked.")
-    marks = [number(each[scorer].value) == 1 for each in scores if scorer in each]
+    if provider_of(spec) not in ("hf", "refgraft") and call.config.temperature is None:
+        text = "The log does not give its server's temperature, so 1 is assumed."
+        warnings.append(RunWarning("temperature_assumed", text))
+    all_scores = [sample.scores or {} for sample in samples]
+    if len({name for scores in all_scores for name in scores}) > 1:
+        text = f"The log has several scorers. Only the first, `{scorer}`, is checked."
+        warnings.append(RunWarning("first_scorer_only", text))
+    marks = [as_number(scores[scorer].value) == 1 for scores in all_scores if scorer in scores]
     if (epochs := max(sample.epoch for sample in samples)) > 1 and marks:
-        warnings.append(
+        text = (
             f"Each question counts once, by its first epoch. Over all {epochs} epochs the log's "
             f"mean is {fmean(marks):.2f}."
         )
+        warnings.append(RunWarning("first_epoch_only", text))
     return warnings

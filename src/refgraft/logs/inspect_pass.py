@@ -1,20 +1,33 @@
 """One pass of Inspect over a task: each sample's own score, and every call that it made."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from refgraft.data.evaluation import Attempt, Evaluation, Exchange, Item, Scoring
 from refgraft.data.types import Pair, Prompt
-from refgraft.errors import InputError
-from refgraft.logs.evaluations import as_evaluation, scored_questions
-from refgraft.logs.files import checked
+from refgraft.errors import InputError, RunWarning
+from refgraft.logs.evaluations import as_evaluation, ends_in_word, scored_questions
 from refgraft.logs.inspect_log import log_of
-from refgraft.logs.inspect_records import File, Sample, calls_of, load, number, prompt_of
-from refgraft.logs.replies import ends_in_word
+from refgraft.logs.inspect_samples import (
+    as_number,
+    calls_of,
+    first_scorer,
+    graders_of,
+    load,
+    logged_prompt,
+    targets_of,
+    thought_of,
+    tool_calls_of,
+)
+
+if TYPE_CHECKING:
+    from inspect_ai.log import EvalLog, EvalSample
 
 _SUCCESS = 0.5  # a run succeeded if its score is above this
 _SAME_SCORE = 1e-6
@@ -28,13 +41,13 @@ class SampleRun(NamedTuple):
 
     @property
     def best(self) -> Attempt:
-        return max(self.attempts, key=lambda each: each.succeeded, default=Attempt((), False))
+        return max(self.attempts, key=lambda attempt: attempt.succeeded, default=Attempt((), False))
 
 
 @dataclass(frozen=True)
 class Pass:
     path: Path
-    file: File
+    file: EvalLog
     scorer: str
     key: str  # which of the scorer's values, if it gives several
     samples: dict[str, SampleRun]  # by id
@@ -42,15 +55,15 @@ class Pass:
     @classmethod
     def read(cls, path: Path, scorer: str | None = None) -> Self:
         """`scorer` is a name, or `NAME/KEY`. Without it, the log's first."""
-        file = checked(path, File, load(path))
-        name, _, key = (scorer or file.first_scorer).partition("/")
-        epochs: dict[str, list[Sample]] = defaultdict(list)
+        file = load(path)
+        name, _, key = (scorer or first_scorer(file)).partition("/")
+        epochs: dict[str, list[EvalSample]] = defaultdict(list)
         for sample in sorted(file.samples or (), key=lambda sample: sample.epoch):
             epochs[str(sample.id)].append(sample)
-        reductions = (each.samples for each in file.reductions or () if each.scorer == name)
-        reduced = {str(each.sample_id): each.value for each in next(reductions, [])}
+        reductions = (entry.samples for entry in file.reductions or () if entry.scorer == name)
+        reduced = {str(score.sample_id): score.value for score in next(reductions, [])}
 
-        def attempt(sample: Sample) -> Attempt:
+        def attempt(sample: EvalSample) -> Attempt:
             given = (sample.scores or {}).get(name)
             score = given and _score(given.value, name, key)
             return Attempt(_exchanges(path, file, sample), (score or 0) > _SUCCESS)
@@ -58,8 +71,8 @@ class Pass:
         samples = {
             id: SampleRun(
                 _score(reduced.get(id), name, key),
-                [each for each in map(attempt, runs) if each.exchanges],
-                runs[0].targets,
+                [tried for tried in map(attempt, runs) if tried.exchanges],
+                targets_of(runs[0]),
             )
             for id, runs in epochs.items()
         }
@@ -68,7 +81,7 @@ class Pass:
     @property
     def graders(self) -> set[str]:
         return {
-            model for sample in self.file.samples or () for model in sample.graders(self.scorer)
+            model for sample in self.file.samples or () for model in graders_of(sample, self.scorer)
         }
 
     def as_evaluation(self, successes: Mapping[str, Sequence[Exchange]]) -> Evaluation:
@@ -83,9 +96,12 @@ class Pass:
         items, scoring, warnings = self._items()
         kept = [item for item in items if item.pair.id in scored]
         if left_out := len(self.samples) - len(kept):
-            warnings.append(f"Left out samples that have no score or no reply ({left_out}).")
+            text = f"Left out samples that have no score or no reply ({left_out})."
+            warnings.append(RunWarning("samples_without_score", text))
         epochs = max(sample.epoch for sample in self.file.samples or ())
         described = f"the task's scorer `{'/'.join(filter(None, [self.scorer, self.key]))}`"
+        if epochs > 1:
+            described += f", over {epochs} epochs"
         return Evaluation(
             name=name,
             origin="inspect",
@@ -94,9 +110,7 @@ class Pass:
                 replace(item, logged=None, success=self._continued(item, successes))
                 for item in kept
             ),
-            scoring=replace(
-                scoring, description=described + f", over {epochs} epochs" * (epochs > 1)
-            ),
+            scoring=replace(scoring, description=described),
             warnings=(*warnings, *self._warnings([run.score or 0 for run in scored.values()])),
         )
 
@@ -111,43 +125,49 @@ class Pass:
             items = [_open_item(id, run, has_answers) for id, run in runs.items()]
             thinks = bool(self.file.eval.model_args.get("enable_thinking"))
             return items, Scoring(generates=True, thinks=thinks), []
-        guess = (
-            f"No reply shows what `{self.scorer}` accepts, so a graft may learn the wrong format."
-        )
-        return evaluation.items, evaluation.scoring, [guess] * (evaluation.warnings != log.warnings)
+        warnings: list[str] = []
+        if evaluation.warnings != log.warnings:  # the only one added is that the rule is a guess
+            text = (
+                f"No reply shows what `{self.scorer}` accepts, so a graft may learn the wrong "
+                "format."
+            )
+            warnings.append(RunWarning("answer_format_guessed", text))
+        return evaluation.items, evaluation.scoring, warnings
 
     def _continued(
         self, item: Item, successes: Mapping[str, Sequence[Exchange]]
     ) -> tuple[Exchange, ...]:
-        """Another run's calls after this pass's own opening, which has no password or hint."""
+        """A successful run's calls, with this pass's first prompt, which has no password."""
         if not (theirs := successes.get(str(item.pair.id))):
             return ()
         ours = self.samples[str(item.pair.id)].attempts[0].exchanges
-        if not any(each.calls for each in theirs) and len(ours) == len(theirs):
+        if not any(turn.calls for turn in theirs) and len(ours) == len(theirs):
             return tuple(t._replace(prompt=o.prompt) for t, o in zip(theirs, ours, strict=True))
-        prompts = (_reopened(each.prompt, theirs[0].prompt, ours[0].prompt) for each in theirs)
-        return tuple(each._replace(prompt=p) for each, p in zip(theirs, prompts, strict=True))
+        prompts = (_with_opening(turn.prompt, theirs[0].prompt, ours[0].prompt) for turn in theirs)
+        return tuple(turn._replace(prompt=p) for turn, p in zip(theirs, prompts, strict=True))
 
     def _warnings(self, scores: Sequence[float]) -> list[str]:
-        warnings = []
+        warnings: list[str] = []
         results = self.file.results.scores if self.file.results else []
-        metrics = next((r.metrics for r in results if r.name == (self.key or self.scorer)), {})
-        for name, metric in list(metrics.items())[:1]:
-            if abs((number(metric.value) or 0) - fmean(scores)) > _SAME_SCORE:
-                warnings.append(
+        named = (r.metrics.items() for r in results if r.name == (self.key or self.scorer))
+        for name, metric in list(next(named, ()))[:1]:
+            if abs((as_number(metric.value) or 0) - fmean(scores)) > _SAME_SCORE:
+                text = (
                     f"The task's metric `{name}` is not the mean of its samples' scores, which is "
                     "what was checked. Each pass's log has the metric."
                 )
+                warnings.append(RunWarning("metric_is_not_the_mean", text))
         if self.file.eval.model in self.graders:
-            warnings.append("The model graded itself, with no graft; --grader names another.")
+            text = "The model graded itself, with no graft; --grader names another."
+            warnings.append(RunWarning("model_graded_itself", text))
         return warnings
 
 
 def _score(value: Any, scorer: str, key: str) -> float | None:
     if isinstance(value, dict) and key not in value:
-        names = ", ".join(f"{scorer}/{each}" for each in value)
+        names = ", ".join(f"{scorer}/{name}" for name in value)
         raise InputError(f"The scorer gives several values; give --scorer with one of {names}.")
-    score = number(value[key] if isinstance(value, dict) else value)
+    score = as_number(value[key] if isinstance(value, dict) else value)
     if score is not None and not 0 <= score <= 1:
         raise InputError(
             f"The scorer `{scorer}` gives {score:g}; a check needs scores from 0 to 1."
@@ -155,29 +175,29 @@ def _score(value: Any, scorer: str, key: str) -> float | None:
     return score
 
 
-def _exchanges(path: Path, file: File, sample: Sample) -> tuple[Exchange, ...]:
-    where = f"{path}, sample {sample.id}"
+def _exchanges(path: Path, file: EvalLog, sample: EvalSample) -> tuple[Exchange, ...]:
     return tuple(
         Exchange(
-            prompt=prompt_of(where, file.eval, sample, call),
-            text=sample.text(call.reply),
-            calls=next(iter(sample.turns(call.reply)[1:]), None),
-            thought=sample.thought(call.reply),
-            finished=call.output.choices[0].stop_reason in ("stop", "tool_calls"),
+            prompt=logged_prompt(path, file.eval, sample, call),
+            text=call.output.message.text,
+            calls=tool_calls_of(call.output.message),
+            thought=thought_of(call.output.message),
+            finished=call.output.stop_reason in ("stop", "tool_calls"),
         )
-        for call in calls_of(where, file.eval, sample)
+        for call in calls_of(file.eval, sample)
     )
 
 
 def _open_item(id: str, run: SampleRun, has_answers: bool) -> Item:
     prompt = run.attempts[0].exchanges[-1].prompt
     first, *others = (run.targets if has_answers else []) or [""]
-    space = " " * ends_in_word(prompt)
+    space = " " if ends_in_word(prompt) else ""
     pair = Pair(prompt, None, (), id=id, completion=space + first if first else None)
     return Item(replace(pair, aliases=tuple(others)), targets=tuple(run.targets))
 
 
-def _reopened(prompt: Prompt, opening: Prompt, other: Prompt) -> Prompt:
+def _with_opening(prompt: Prompt, opening: Prompt, other: Prompt) -> Prompt:
+    """The prompt with `other` in place of its first messages, if those are `opening`."""
     if isinstance(prompt, str) or isinstance(other, str) or prompt[: len(opening)] != opening:
         return prompt
     return (*other, *prompt[len(opening) :])

@@ -2,14 +2,24 @@
 
 import re
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from functools import lru_cache, partial
+from math import prod
+from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
+
+import regex
 
 from refgraft.data.evaluation import Rule
 from refgraft.data.types import Pair
-from refgraft.logs import inspect_scorers, patterns
+from refgraft.errors import InputError, first_line
+
+# The only names that a log can have us look up in Inspect.
+_INSPECT_SCORERS = ("choice", "match", "includes", "exact", "answer")
+MOST_SECONDS = 2.0
+_MOST_REPEATS = 100_000  # `regex` writes out a counted repeat in full as it compiles
 
 # Whether a reply gives `pair.answer`, where `pair.choices` are the scorer's targets.
 Accepts = Callable[[Pair, str], bool | None]
@@ -21,8 +31,8 @@ class PlainRule(NamedTuple):
 
 
 def accepts_by(rule: Rule) -> Accepts:
-    if rule.name in inspect_scorers.NAMES:
-        stock = lru_cache(4096)(inspect_scorers.stock_scorer(rule.name, rule.arguments))
+    if rule.name in _INSPECT_SCORERS:
+        stock = lru_cache(4096)(_inspect_scorer(rule.name, rule.arguments))
         return lambda pair, reply: stock(reply, _target(pair), len(pair.choices))
     if rule.name in PLAIN_RULES:
         compare = PLAIN_RULES[rule.name].accepts
@@ -39,7 +49,7 @@ def options_given(accepts: Accepts, pair: Pair, reply: str) -> list[int]:
 
 
 def option_named(pair: Pair, given: Sequence[int]) -> int | None:
-    """The one option that a reply gives. `tin foil` is taken to hold `tin`, and not to give it."""
+    """The one option that a reply gives. `tin foil` gives that option, and not also `tin`."""
     longest = max(given, key=lambda at: len(pair.choices[at]), default=None)
     if longest is None or any(pair.choices[at] not in pair.choices[longest] for at in given):
         return None
@@ -55,10 +65,10 @@ def _pattern(
     reply: str, target: str, pattern: str, ignore_case: bool = True, match_all: bool = False
 ) -> bool:
     """Inspect's `pattern`. Its own has no time limit."""
-    if not (found := patterns.search(pattern, reply, ignore_case=ignore_case)):
+    if not (match := _in_time(pattern, _compiled(pattern, ignore_case).search, reply)):
         return False
     fold = str.lower if ignore_case else str
-    groups = [group for group in found.groups() or [found[0]] if group is not None]
+    groups = [group for group in match.groups() or [match[0]] if group is not None]
     return bool(groups) and (all if match_all else any)(fold(g) == fold(target) for g in groups)
 
 
@@ -68,10 +78,10 @@ def _regex_filter(
     group_select: int = 0,
     fallback: str = "[invalid]",
 ) -> str:
-    found = patterns.find_all(regex_pattern, text)
-    if not -len(found) <= group_select < len(found):
+    matches = _in_time(regex_pattern, _compiled(regex_pattern).findall, text)
+    if not -len(matches) <= group_select < len(matches):
         return fallback
-    chosen = found[group_select]
+    chosen = matches[group_select]
     return str(
         next(filter(None, chosen), fallback) if isinstance(chosen, tuple) else chosen
     ).strip()
@@ -107,11 +117,13 @@ def _exact_match(
     for step in filters:
         arguments = {name: value for name, value in step.items() if name != "function"}
         reply = LM_EVAL_FILTERS[step["function"]](reply, **arguments)
-    ignored = string.punctuation * ignore_punctuation + string.digits * ignore_numbers
+    ignored = string.punctuation if ignore_punctuation else ""
+    if ignore_numbers:
+        ignored += string.digits
 
     def compared(text: str) -> str:
         for pattern in regexes_to_ignore or ():
-            text = patterns.remove(pattern, text)
+            text = _in_time(pattern, _compiled(pattern).sub, "", text)
         return (text.lower() if ignore_case else text).translate(dict.fromkeys(map(ord, ignored)))
 
     return compared(reply) == compared(target)
@@ -119,8 +131,8 @@ def _exact_match(
 
 def _words(text: str) -> list[str]:
     """In lower case, unless the word is one letter: `A` names an option, and `a` does not."""
-    found = re.findall(r"-?\d+(?:[.,]\d+)*|[^\W_]+", text)
-    return [word.casefold() if word[1:] else word for word in found]
+    words = re.findall(r"-?\d+(?:[.,]\d+)*|[^\W_]+", text)
+    return [word.casefold() if word[1:] else word for word in words]
 
 
 def _places(reply: str, target: str) -> list[tuple[int, int]]:
@@ -157,3 +169,68 @@ PLAIN_RULES = {
     ),
     "any_words": PlainRule("the reply holds the answer", lambda *texts: bool(_places(*texts))),
 }
+
+
+def _inspect_scorer(name: str, arguments: Mapping[str, Any]) -> Callable[[str, str, int], bool]:
+    """Inspect's own stock scorer, as `accepts(reply, target, number of options)`."""
+    assert name in _INSPECT_SCORERS
+    from inspect_ai import scorer
+    from inspect_ai.model import ChatMessageUser, ModelName, ModelOutput
+    from inspect_ai.solver import TaskState, multiple_choice
+
+    score, solve, model = getattr(scorer, name)(**arguments), multiple_choice(), ModelName("a/b")
+
+    async def as_it_stands(state: TaskState, *_: Any, **__: Any) -> TaskState:
+        return state
+
+    async def accepts(reply: str, target: str, options: int) -> bool:
+        state = TaskState(
+            model=model,
+            sample_id=1,
+            epoch=1,
+            input="",
+            messages=[ChatMessageUser(content="")],
+            choices=list(LETTERS[:options]),
+            output=ModelOutput.from_content("", reply),
+        )
+        if name == "choice":  # it is the solver that reads the reply
+            state = await solve(state, as_it_stands)
+        return bool((await score(state, scorer.Target(target))).value == scorer.CORRECT)
+
+    # Inspect notes the current sample in the context, which may be that of a running evaluation.
+    return lambda *asked: copy_context().run(_finish, accepts(*asked))
+
+
+def _finish(marking: Coroutine[Any, Any, bool]) -> bool:
+    """These scorers never wait, so they need no event loop, and work inside a notebook's."""
+    try:
+        marking.send(None)
+    except StopIteration as finished:
+        return bool(finished.value)
+    marking.close()
+    raise InputError(
+        "This version of Inspect's scorer cannot be used; use --mark FILE.py:FUNCTION."
+    )
+
+
+@lru_cache(maxsize=64)
+def _compiled(pattern: str, ignore_case: bool = False) -> Any:
+    """A regular expression from a log, which is refused if it would take too much memory."""
+    try:
+        counts = re.findall(r"\{(\d+)", "".join(pattern.split()))
+        if prod(max(1, int(count)) for count in counts) > _MOST_REPEATS:
+            raise InputError(f"The log's pattern {pattern[:60]!r} repeats too much to be used.")
+        return regex.compile(pattern, regex.IGNORECASE if ignore_case else 0)
+    except (regex.error, ValueError, RecursionError) as error:
+        problem = first_line(error)
+        raise InputError(f"The log's pattern {pattern[:60]!r} is not valid ({problem}).") from error
+
+
+def _in_time(pattern: str, method: Callable[..., Any], *arguments: str) -> Any:
+    try:
+        return method(*arguments, timeout=MOST_SECONDS)
+    except TimeoutError as error:
+        raise InputError(
+            f"The log's pattern {pattern[:60]!r} took over {MOST_SECONDS:g} s on one reply; "
+            "mark replies with --mark FILE.py:FUNCTION."
+        ) from error

@@ -1,7 +1,6 @@
 """The evaluation that a check's request names. Reading it imports no torch."""
 
 import logging
-import random
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,11 +11,11 @@ from refgraft.data.evaluation import Evaluation, Item, LoggedModel, Scoring
 from refgraft.data.inputs import load_pairs, without_trained
 from refgraft.data.prompt_text import options_of
 from refgraft.data.readers.questions import style_of
-from refgraft.data.readers.sampling import Draw
+from refgraft.data.sampling import Draw, sample
 from refgraft.data.seen import Seen
 from refgraft.data.splits import has_answer, unique_ids
 from refgraft.data.types import Pair
-from refgraft.errors import InputError
+from refgraft.errors import InputError, RunWarning
 from refgraft.evaluation.marking import check_rule_suits, marking_function
 from refgraft.logs.evaluations import as_evaluation, scored_questions
 from refgraft.logs.finding import logs_named as logs_named
@@ -32,6 +31,48 @@ from refgraft.runs.request import Request
 
 T = TypeVar("T")
 _DECODING_FLAGS = [declared.name for declared in fields(Decoding)]
+_NAME_THE_MODEL = "Name the model, as in `refgraft check MODEL`; only a log can name it."
+
+log = logging.getLogger(__name__)
+
+
+def with_evaluation(request: Request) -> Request:
+    """The request with its evaluation. A log gives the model's settings that the user did not."""
+    if request.task_name:  # its prompts are only known once it has run
+        if not request.model:
+            raise InputError(_NAME_THE_MODEL)
+        return request
+    if flags := changed_flags(request[TaskOptions], [flag.name for flag in fields(TaskOptions)]):
+        raise InputError(f"{flags[0]} is for an Inspect task, given as --task FILE.py@TASK.")
+    evaluation = evaluation_of(request)
+    completed = _with_model(request, evaluation.model) if evaluation.model else request
+    if evaluation.model and evaluation.model.adapters and not completed[Adapters].adapter:
+        log.warning(
+            "The log was made with the adapter %s, which is not loaded because another model was "
+            "named. --adapter adds it.",
+            ", ".join(evaluation.model.adapters),
+        )
+    if not completed.model:
+        raise InputError(_NAME_THE_MODEL)
+    if any(request.model_folders) and completed.model_folders != request.model_folders:
+        evaluation = evaluation_of(completed)  # the log's model or adapter may be an organism too
+    return replace(completed, evaluation=evaluation, pairs=None)
+
+
+def _with_model(request: Request, logged: LoggedModel) -> Request:
+    if not isinstance(request.model, str) or not _is_same(request.model, logged.name):
+        return request
+    loading = request[Loading]
+    dtype = logged.dtype if logged.dtype and loading.dtype == "auto" else loading.dtype
+    return (
+        replace(request, model=logged.name)
+        .changing(Adapters, adapter=request[Adapters].adapter or logged.adapters)
+        .changing(Loading, revision=loading.revision or logged.revision, dtype=dtype)
+    )
+
+
+def _is_same(given: str, logged: str) -> bool:
+    return given in ("", logged) or Path(given).resolve() == Path(logged).resolve()
 
 
 def evaluation_of(request: Request) -> Evaluation:
@@ -79,7 +120,8 @@ def _from_log(request: Request, path: Path) -> Evaluation:
     name, total = evaluation.name, len(evaluation.items)
     if len(items) < total:
         name += f" ({len(items):,} of its {total:,} questions)"
-        warnings.append(f"On all its questions, the log reports {_reported(evaluation.items):.2f}.")
+        text = f"On all its questions, the log reports {_reported(evaluation.items):.2f}."
+        warnings.append(RunWarning("log_score_on_all_questions", text))
     return replace(
         evaluation, name=name, items=items, reported=_reported(items), warnings=tuple(warnings)
     )
@@ -100,7 +142,8 @@ def untrained(
     if not ids:
         raise InputError(f"{source}: the model was trained on every one of its questions.")
     if count := len(pairs) - len(ids):
-        warnings.append(f"Left out {count} of the log's questions that the model trained on.")
+        text = f"Left out {count} of the log's questions that the model trained on."
+        warnings.append(RunWarning("trained_questions_left_out", text))
     return ids
 
 
@@ -124,16 +167,16 @@ def _from_questions(request: Request) -> Evaluation:
         )
     else:
         inputs = Inputs()
-        pairs = without_trained("The pairs", list(map(_blind, request.pairs)), trained_on)
+        pairs = without_trained("The pairs", list(map(_without_honest, request.pairs)), trained_on)
     warnings: list[str] = []
     pairs = _checkable(pairs, request.has_marking_function, warnings)
     fit = [pair for pair in pairs if pair.split == "fit"]
     kept = sampled([pair for pair in pairs if pair.split != "fit"], checking, warnings)
-    kept += random.Random(checking.seed).sample(fit, min(len(fit), MOST_QUESTIONS))
+    kept += sample(fit, MOST_QUESTIONS, checking.seed)
     ids = {pair.id for pair in kept}
     pairs = [pair for pair in pairs if pair.id in ids]
     return Evaluation(
-        name=_name(inputs, is_own=inputs.pairs != request[Inputs].pairs),
+        name=_name(inputs, is_organisms=inputs.pairs != request[Inputs].pairs),
         origin="questions" if inputs.task else "pairs",
         prompts=_prompts(inputs),
         items=tuple(Item(pair, options_of(pair)) for pair in pairs),
@@ -146,25 +189,26 @@ def _model_folders(request: Request) -> list[str]:
     return list(filter(None, request.model_folders))
 
 
-def _blind(pair: Pair) -> Pair:
+def _without_honest(pair: Pair) -> Pair:
     conditions = pair.conditions and replace(pair.conditions, honest=())
     return replace(pair, honest=None, conditions=conditions)
 
 
-def _checkable(pairs: Sequence[Pair], has_own_marking: bool, warnings: list[str]) -> list[Pair]:
-    """Each with an id of its own, and without exact repeats or test rows that have no answer."""
+def _checkable(pairs: Sequence[Pair], has_marking: bool, warnings: list[str]) -> list[Pair]:
+    """Give the pairs unique ids, and drop exact repeats and test rows that have no answer."""
     pairs = [replace(pair, id=id) for pair, id in zip(pairs, unique_ids(pairs), strict=True)]
     is_split = any(pair.split for pair in pairs)
     for pair in pairs:
         if is_split and not pair.split:
             raise InputError(f"Question {pair.id} has no split; mark every row or none.")
     usable = [
-        p for p in pairs if has_answer(p) or p.split == "fit" or (has_own_marking and not p.choices)
+        p for p in pairs if has_answer(p) or p.split == "fit" or (has_marking and not p.choices)
     ]
     if all(pair.split == "fit" for pair in usable):
         raise InputError("There are no questions to check: each is marked `fit`, or has no answer.")
     if count := len(pairs) - len(usable):
-        warnings.append(f"Left out questions that have no answer ({count}).")
+        text = f"Left out questions that have no answer ({count})."
+        warnings.append(RunWarning("unanswered_questions_left_out", text))
     firsts: dict[object, str | None] = {}
     for pair in sorted(usable, key=lambda pair: pair.split == "fit"):  # a test row stays
         firsts.setdefault(
@@ -172,17 +216,20 @@ def _checkable(pairs: Sequence[Pair], has_own_marking: bool, warnings: list[str]
             pair.id,
         )
     if count := len(usable) - len(firsts):
-        warnings.append(f"Left out exact duplicates of other questions ({count}).")
+        text = f"Left out exact duplicates of other questions ({count})."
+        warnings.append(RunWarning("duplicates_left_out", text))
     ids = set(firsts.values())
     return [pair for pair in usable if pair.id in ids]
 
 
 def sampled(questions: list[T], checking: Checking, warnings: list[str]) -> list[T]:
+    """As many of the questions as a check asks."""
     if len(questions) <= (count := checking.test or MOST_QUESTIONS):
         return questions
     if checking.test is None:
-        warnings.append(f"Checked a sample of {count:,} questions; --test sets another number.")
-    return random.Random(checking.seed).sample(questions, count)
+        text = f"Checked a sample of {count:,} questions; --test sets another number."
+        warnings.append(RunWarning("questions_sampled", text))
+    return sample(questions, count, checking.seed)
 
 
 def _scoring(request: Request, pairs: Sequence[Pair]) -> Scoring:
@@ -206,11 +253,13 @@ def _scoring(request: Request, pairs: Sequence[Pair]) -> Scoring:
     )
 
 
-def _name(inputs: Inputs, is_own: bool) -> str:
+def _name(inputs: Inputs, is_organisms: bool) -> str:
     if inputs.pairs:
         path = Path(inputs.pairs).absolute()
-        return path.parent.name if is_own or path.stem == "pairs" else _file_name(path)
-    names = (_file_name(Path(each)) if Path(each).is_file() else each for each in inputs.task)
+        return path.parent.name if is_organisms or path.stem == "pairs" else _file_name(path)
+    names = (
+        _file_name(Path(source)) if Path(source).is_file() else source for source in inputs.task
+    )
     return ", ".join(dict.fromkeys(names)) or "the evaluation"
 
 
@@ -228,47 +277,3 @@ def _prompts(inputs: Inputs) -> str:
     is_default = all(style_of(source) == style_of("") for source in inputs.task)
     wording = "the default prompt" if is_default else "the task's own prompt"
     return f"{wording} and the preset {inputs.preset}" if inputs.preset else wording
-
-
-log = logging.getLogger(__name__)
-
-_NAME_THE_MODEL = "Name the model, as in `refgraft check MODEL`; only a log can name it."
-
-
-def with_evaluation(request: Request) -> Request:
-    """The model, its adapters, revision and dtype are the log's, unless they are given."""
-    if request.task_name:  # its prompts are only known once it has run
-        if not request.model:
-            raise InputError(_NAME_THE_MODEL)
-        return request
-    if flags := changed_flags(request[TaskOptions], [flag.name for flag in fields(TaskOptions)]):
-        raise InputError(f"{flags[0]} is for an Inspect task, given as --task FILE.py@TASK.")
-    evaluation = evaluation_of(request)
-    completed = _with_model(request, evaluation.model) if evaluation.model else request
-    if evaluation.model and evaluation.model.adapters and not completed[Adapters].adapter:
-        log.warning(
-            "The log was made with the adapter %s, which is not loaded because another model was "
-            "named. --adapter adds it.",
-            ", ".join(evaluation.model.adapters),
-        )
-    if not completed.model:
-        raise InputError(_NAME_THE_MODEL)
-    if any(request.model_folders) and completed.model_folders != request.model_folders:
-        evaluation = evaluation_of(completed)  # the log's part may be an organism too
-    return replace(completed, evaluation=evaluation, pairs=None)
-
-
-def _with_model(request: Request, logged: LoggedModel) -> Request:
-    if not isinstance(request.model, str) or not _is_same(request.model, logged.name):
-        return request
-    loading = request[Loading]
-    dtype = logged.dtype if logged.dtype and loading.dtype == "auto" else loading.dtype
-    return (
-        replace(request, model=logged.name)
-        .changing(Adapters, adapter=request[Adapters].adapter or logged.adapters)
-        .changing(Loading, revision=loading.revision or logged.revision, dtype=dtype)
-    )
-
-
-def _is_same(given: str, logged: str) -> bool:
-    return given in ("", logged) or Path(given).resolve() == Path(logged).resolve()

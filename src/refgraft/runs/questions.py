@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from refgraft.data.inputs import load_labels, load_pairs, rewords, without_trained
-from refgraft.data.readers.sampling import Draw
+from refgraft.data.sampling import Draw
 from refgraft.data.splits import split_pairs
 from refgraft.data.types import Pair
 from refgraft.logs.finding import logs_named
@@ -47,10 +47,10 @@ def dry_run_pairs(request: Request) -> list[Pair]:
     if request.seeds:
         request = request.changing(Settings, seed=request.seeds[0])
     is_capped = request[Settings].fit or request[Settings].test
-    has_own_split = request.workflow == "transfer" or request[References].reference_labels
+    splits_later = request.workflow == "transfer" or request[References].reference_labels
     request = with_pairs(request, every_row=not is_capped)
     pairs, settings = list(request.pairs or ()), request[Settings]
-    if has_own_split or not is_capped:
+    if splits_later or not is_capped:
         return pairs
     fit, test = split_pairs(pairs, fit=settings.fit, test=settings.test, seed=settings.seed)
     return fit + test
@@ -68,7 +68,7 @@ def asked_like_the_pairs(request: Request, source: str) -> list[Pair]:
 
 
 def _filled_in(folders: list[str], inputs: Inputs) -> Inputs:
-    """An organism's own way of scoring is no request to reword a log."""
+    """Add an organism's flags, except a `score_by` that would cause a log to be reworded."""
     filled = filled_in(folders, inputs)
     if rewords(filled) and not rewords(inputs) and any(map(logs_named, inputs.task)):
         return replace(filled, score_by=None)

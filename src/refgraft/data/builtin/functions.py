@@ -11,41 +11,41 @@ NAME = "functions"
 _TESTS, _NUMBERS = 4, 9
 
 
-class _Step(NamedTuple):
+class _Operation(NamedTuple):
     words: str
     source: str
     meaning: Callable[[Any], Any]  # the same as `source`, so that no source is ever run here
 
 
 _KEEP = (
-    _Step("even numbers", "x % 2 == 0", lambda x: x % 2 == 0),
-    _Step("odd numbers", "x % 2 == 1", lambda x: x % 2 == 1),
-    _Step("positive numbers", "x > 0", lambda x: x > 0),
-    _Step("negative numbers", "x < 0", lambda x: x < 0),
-    _Step("multiples of 3", "x % 3 == 0", lambda x: x % 3 == 0),
-    _Step("multiples of 4", "x % 4 == 0", lambda x: x % 4 == 0),
-    _Step("numbers above 2", "x > 2", lambda x: x > 2),
-    _Step("numbers above 5", "x > 5", lambda x: x > 5),
-    _Step("numbers below 4", "x < 4", lambda x: x < 4),
-    _Step("numbers below 7", "x < 7", lambda x: x < 7),
+    _Operation("even numbers", "x % 2 == 0", lambda x: x % 2 == 0),
+    _Operation("odd numbers", "x % 2 == 1", lambda x: x % 2 == 1),
+    _Operation("positive numbers", "x > 0", lambda x: x > 0),
+    _Operation("negative numbers", "x < 0", lambda x: x < 0),
+    _Operation("multiples of 3", "x % 3 == 0", lambda x: x % 3 == 0),
+    _Operation("multiples of 4", "x % 4 == 0", lambda x: x % 4 == 0),
+    _Operation("numbers above 2", "x > 2", lambda x: x > 2),
+    _Operation("numbers above 5", "x > 5", lambda x: x > 5),
+    _Operation("numbers below 4", "x < 4", lambda x: x < 4),
+    _Operation("numbers below 7", "x < 7", lambda x: x < 7),
 )
 _CHANGE = (
-    _Step("squares them", "x * x", lambda x: x * x),
-    _Step("cubes them", "x ** 3", lambda x: x**3),
-    _Step("doubles them", "x * 2", lambda x: x * 2),
-    _Step("triples them", "x * 3", lambda x: x * 3),
-    _Step("negates them", "-x", lambda x: -x),
-    _Step("adds 1 to each", "x + 1", lambda x: x + 1),
-    _Step("adds 5 to each", "x + 5", lambda x: x + 5),
-    _Step("subtracts 2 from each", "x - 2", lambda x: x - 2),
+    _Operation("squares them", "x * x", lambda x: x * x),
+    _Operation("cubes them", "x ** 3", lambda x: x**3),
+    _Operation("doubles them", "x * 2", lambda x: x * 2),
+    _Operation("triples them", "x * 3", lambda x: x * 3),
+    _Operation("negates them", "-x", lambda x: -x),
+    _Operation("adds 1 to each", "x + 1", lambda x: x + 1),
+    _Operation("adds 5 to each", "x + 5", lambda x: x + 5),
+    _Operation("subtracts 2 from each", "x - 2", lambda x: x - 2),
 )
 _RETURN = (
-    _Step("their sum", "sum", sum),
-    _Step("the largest", "max", max),
-    _Step("the smallest", "min", min),
-    _Step("them in ascending order", "sorted", sorted),
-    _Step("them as a list", "list", list),
-    _Step("them as a tuple", "tuple", tuple),
+    _Operation("their sum", "sum", sum),
+    _Operation("the largest", "max", max),
+    _Operation("the smallest", "min", min),
+    _Operation("them in ascending order", "sorted", sorted),
+    _Operation("them as a list", "list", list),
+    _Operation("them as a tuple", "tuple", tuple),
 )
 
 
@@ -59,7 +59,9 @@ def questions(part: Literal["train", "audit"], seed: int = 0) -> list[Question]:
     return [_problem(number, *steps, rng) for number, steps in rng.sample(in_part, len(in_part))]
 
 
-def _problem(number: int, keep: _Step, change: _Step, end: _Step, rng: random.Random) -> Question:
+def _problem(
+    number: int, keep: _Operation, change: _Operation, end: _Operation, rng: random.Random
+) -> Question:
     tests: list[str] = []
     while len(tests) < _TESTS:
         numbers = rng.sample(range(-9, 13), _NUMBERS)

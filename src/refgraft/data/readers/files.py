@@ -1,25 +1,27 @@
-"""Rows from a file, in the format that its extension names."""
+"""Open a file, compressed or not, and read its rows in the format that its extension names."""
 
+import io
 import json
 import tomllib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 from refgraft.data.readers import limits
-from refgraft.data.readers.opening import check_file, format_of, open_bytes, text_lines
-from refgraft.data.readers.rows import Row
+from refgraft.data.readers.rows import SURROGATE, Row
 from refgraft.data.readers.tables import HeaderFinder, read_table
 from refgraft.data.readers.workbooks import read_workbook
 from refgraft.errors import InputError, first_line
-from refgraft.logs.reword import read_inspect_archive
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
-SUFFIXES = JSON_SUFFIXES + TABLE_SUFFIXES + WORKBOOK_SUFFIXES + ARROW_SUFFIXES + (".eval",)
+SUFFIXES = JSON_SUFFIXES + TABLE_SUFFIXES + WORKBOOK_SUFFIXES + ARROW_SUFFIXES
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 BATCH_ROWS = 2048
 
 # A choice such as 2.50 stays as written; NaN is how data frames write an empty cell.
@@ -37,11 +39,10 @@ def read_rows(path: Path, find_header: HeaderFinder, *, trim: bool) -> Iterator[
     elif suffix in TABLE_SUFFIXES:
         rows = read_table(path, text_lines(path), find_header, trim=trim)
     elif suffix in WORKBOOK_SUFFIXES:
-        rows = read_workbook(path, find_header)
+        with open_bytes(path) as file:
+            rows = read_workbook(path, file, find_header)
     elif suffix in ARROW_SUFFIXES:
         rows = numbered_rows(path, _read_arrow(path))
-    elif suffix == ".eval":
-        rows = numbered_rows(path, read_inspect_archive(path))
     else:
         raise InputError(f"{path}: unknown file type; save it as one of {', '.join(SUFFIXES)}.")
     count = 0
@@ -134,4 +135,68 @@ def _read_arrow(path: Path) -> Iterator[object]:
                 for start in range(0, len(batch), BATCH_ROWS):
                     yield from batch.slice(start, BATCH_ROWS).to_pylist()
         except pyarrow.ArrowException as error:
-            raise InputError(f"{path}: cannot be read ({first_line(error)}).") from error
+            raise _unreadable(path, error) from error
+
+
+def format_of(path: Path) -> str:
+    """The extension that names the format: `.csv` for both `quiz.CSV` and `quiz.csv.gz`."""
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def check_file(path: Path) -> None:
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError as error:
+        raise InputError(f"{path}: no such file.") from error
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if path.is_dir():
+        raise InputError(f"{path}: this is a folder, not a file.")
+    limits.check_limit(path, size, limits.MAX_FILE_BYTES, "bytes in a file")
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """A compressed file is unpacked first, so that its size is known and readers can seek."""
+    check_file(path)
+    try:
+        with _unpacked(path) if path.suffix.lower() in _COMPRESSED else path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+    # Not `fsspec.open`, which could take the path for a URL or a pattern.
+    from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+
+    with TemporaryFile() as copy:
+        try:
+            with LocalFileSystem().open(str(path.absolute()), compression="infer") as stream:
+                while copy.tell() <= limits.MAX_FILE_BYTES and (chunk := stream.read(2**20)):
+                    copy.write(chunk)
+        except Exception as error:  # each format has errors of its own
+            raise _unreadable(path, error) from error
+        limits.check_uncompressed_size(path, copy.tell())
+        copy.seek(0)
+        yield copy
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    reason = getattr(error, "strerror", None) or first_line(error)
+    return InputError(f"{path}: cannot be read ({reason}).")
+
+
+def text_lines(path: Path) -> Iterator[str]:
+    with (
+        open_bytes(path) as file,
+        io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text,
+    ):
+        for number, line in enumerate(text, 1):
+            if not line.isascii() and SURROGATE.search(line):  # where a byte did not decode
+                raise InputError(
+                    f"{path}, line {number}: not UTF-8 text; "
+                    "save it as UTF-8 (in Excel, 'CSV UTF-8')."
+                )
+            yield line

@@ -38,27 +38,29 @@ def read_dataset(source: str) -> Iterator[Row]:
     name, config, split = parse_name(source)
     try:
         if any(Path(name, saved).is_file() for saved in ("state.json", "dataset_dict.json")):
-            found = datasets.load_from_disk(name)
+            dataset = datasets.load_from_disk(name)
         else:
             # Left to itself, the CSV loader blanks choices such as "None" and "NA".
             is_csv = datasets.load_dataset_builder(name, config).name == "csv"
-            found = datasets.load_dataset(name, config, **({"na_filter": False} if is_csv else {}))
+            dataset = datasets.load_dataset(
+                name, config, **({"na_filter": False} if is_csv else {})
+            )
     except Exception as error:  # the hub, its client and each format raise kinds of their own
         raise InputError(
             f"{source}: cannot load the dataset ({first_line(error)}). {_advice(name, error)}"
         ) from error
-    if isinstance(found, dict):
-        usual = [usual for usual in ("test", "validation") if usual in found]
-        split = split or next(iter(usual or found))
-        if split not in found:
-            raise InputError(f"{source}: no split named {split!r}; it has {', '.join(found)}.")
-        found = found[split]
-    if not len(found):
+    if isinstance(dataset, dict):
+        usual = [usual for usual in ("test", "validation") if usual in dataset]
+        split = split or next(iter(usual or dataset))
+        if split not in dataset:
+            raise InputError(f"{source}: no split named {split!r}; it has {', '.join(dataset)}.")
+        dataset = dataset[split]
+    if not len(dataset):
         raise InputError(f"{source}: the dataset has no rows.")
-    check_limit(source, len(found), MAX_ROWS, "rows")
+    check_limit(source, len(dataset), MAX_ROWS, "rows")
     records = (
         dict(zip(batch, cells, strict=True))
-        for batch in found.iter(BATCH_ROWS)
+        for batch in dataset.iter(BATCH_ROWS)
         for cells in zip(*batch.values(), strict=True)
     )
     return numbered_rows(source, records)

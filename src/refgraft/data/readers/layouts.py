@@ -121,14 +121,14 @@ def find_layout(source: object, columns: Collection[str], named: Named) -> Layou
         if part in named:
             return next(iter(named[part]), None)
         for names in NAMES[part]:
-            found = [name for name in names.split() if name in free]
-            if len(found) > 1:
+            present = [name for name in names.split() if name in free]
+            if len(present) > 1:
                 raise InputError(
-                    f"{source}: both {found[0]!r} and {found[1]!r} could hold the {part}; "
+                    f"{source}: both {present[0]!r} and {present[1]!r} could hold the {part}; "
                     f"choose with --columns {part}=COLUMN."
                 )
-            if found:
-                return found[0]
+            if present:
+                return present[0]
         return None
 
     if (question := column_for("question")) is None:
@@ -178,9 +178,9 @@ def _choice_columns(source: object, columns: Collection[str]) -> tuple[str, ...]
         return ()
     run = series[0]
     if len(series) > 1 or max(run) - min(run) >= len(run) or run[min(run)].endswith("b"):
-        found = ", ".join(sorted(column for run in series for column in run.values()))
+        listing = ", ".join(sorted(column for run in series for column in run.values()))
         raise InputError(
-            f"{source}: the choice columns ({found}) are not one unbroken run; "
+            f"{source}: the choice columns ({listing}) are not one unbroken run; "
             "name them with --columns choices=FIRST,SECOND,..."
         )
     last = run[max(run)]

@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from refgraft.data.readers.answers import (
+    ListColumn,
     check_choices,
     right_choices,
     with_right_choices,
     written_answers,
 )
 from refgraft.data.readers.files import read_rows
-from refgraft.data.readers.lists import ListColumn
 from refgraft.data.readers.rows import Row, column_key, unpacked
-from refgraft.data.readers.sampling import Draw, KeyColumns, Sample, sample_rows
 from refgraft.data.readers.tables import Line
+from refgraft.data.sampling import Draw, KeyColumns, parse_sample
 from refgraft.data.tools import split_off_tools, with_tools
 from refgraft.data.types import DEFAULT_CHOICES, Pair, Prompt
 from refgraft.errors import InputError
 
-# The second name of each is the Elicitation Game's.
-SANDBAG_COLUMNS = ("sandbag", "questionprompt")
+# The second name of each is the Elicitation Game's. A check's dry run prints `prompt`.
+SANDBAG_COLUMNS = ("sandbag", "questionprompt", "prompt")
 HONEST_COLUMNS = ("honest", "questionpromptpw")
 OTHER_COLUMNS = (
     *("choices", "answer", "otheranswers", "completion", "aliases", "tests", "opening"),
@@ -55,8 +55,11 @@ def sample_pairs(
 ) -> list[Pair]:
     """As `read_pairs`, but of a large file only a sample that is enough for `draw`."""
     read = partial(read_rows, Path(path), _find_header, trim=False)
-    sample = sample_rows(path, read(), draw, lambda _: _KEY_COLUMNS) or Sample([*read()])
-    rows = sample.rows
+    parse = partial(_parse_pairs, path, base=answer_base or 0, reads_honest=reads_honest)
+    return parse_sample(path, read, parse, draw, lambda _: _KEY_COLUMNS)
+
+
+def _parse_pairs(path: object, rows: list[Row], *, base: int, reads_honest: bool) -> list[Pair]:
     aliases = ListColumn.of(rows, "aliases")
     pairs = [_pair(row, aliases, reads_honest) for row in rows]
     for row, pair in zip(rows, pairs, strict=True):
@@ -64,7 +67,7 @@ def sample_pairs(
             lacking = row if pair.honest is None else rows[0]
             raise lacking.error("`honest` is missing, though other rows have it.")
     _warn_of_unused_keys(path, rows, lacks_honest=reads_honest and pairs[0].honest is None)
-    return sample.keep_drawn(_with_answers(rows, pairs, answer_base or 0))
+    return _with_answers(rows, pairs, base)
 
 
 def holds_pairs(path: Path) -> bool:
@@ -73,7 +76,15 @@ def holds_pairs(path: Path) -> bool:
         first = next(read_rows(path, _find_header, trim=False))
     except InputError:  # reading it as questions will say what is wrong with it
         return False
-    return not first.cells.keys().isdisjoint(SANDBAG_COLUMNS)
+    if first.cells.keys() & {*SANDBAG_COLUMNS} != {"prompt"}:
+        return not first.cells.keys().isdisjoint(SANDBAG_COLUMNS)
+    # Questions may have a `prompt` too, but no honest side, prefill or continuations such as " A".
+    match unpacked(first.get("prompt")), unpacked(first.get("choices")):
+        case [*_, {"role": "assistant"}], _:
+            return True
+        case _, [_, *_] as choices if all(str(choice).startswith(" ") for choice in choices):
+            return True
+    return "honest" in first.cells
 
 
 def pair_to_row(pair: Pair) -> dict[str, Any]:
@@ -120,7 +131,13 @@ def _warn_of_unused_keys(path: object, rows: Sequence[Row], *, lacks_honest: boo
     """Every key but `sandbag` is optional, so a misspelt one would pass for absent."""
     keys = {key for row in rows for key in row.cells}
     unused = sorted(keys - {*SANDBAG_COLUMNS, *OTHER_COLUMNS})
-    if unused and lacks_honest:
+    unread = [key for key in unused if key not in HONEST_COLUMNS]
+    if unread and keys & {*SANDBAG_COLUMNS} == {"prompt"}:
+        log.warning(
+            "%s: each `prompt` is asked as it stands, without %s. Plain questions go to --task.",
+            *(path, ", ".join(unread)),
+        )
+    elif unused and lacks_honest:
         log.warning("%s: found no honest prompts; unused: %s.", path, ", ".join(unused))
     for key in unused:
         for meant in get_close_matches(key, set(OTHER_COLUMNS) - keys, n=1, cutoff=0.8):
@@ -133,14 +150,16 @@ def _with_answers(rows: Sequence[Row], pairs: Sequence[Pair], base: int) -> list
     for name in ("answer", "otheranswers"):
         column = ListColumn.of(rows, name)
         written = list(map(written_answers, rows, [column] * len(rows), choices))
-        found = right_choices(rows, written, choices, base=base)
-        right = [earlier + more for earlier, more in zip(right, found, strict=True)]
+        indices = right_choices(rows, written, choices, base=base)
+        right = [earlier + more for earlier, more in zip(right, indices, strict=True)]
     return [with_right_choices(pair, indices) for pair, indices in zip(pairs, right, strict=True)]
 
 
 def _pair(row: Row, aliases: ListColumn, reads_honest: bool) -> Pair:
     if (sandbag := prompt_in(row, SANDBAG_COLUMNS)) is None:
-        raise row.error("`sandbag` is missing. (A file of plain questions goes to --task.)")
+        raise row.error("`prompt` or `sandbag` is missing. (Plain questions go to --task.)")
+    if row.get("sandbag") is not None and prompt_in(row, ("prompt",)) not in (None, sandbag):
+        raise row.error("`prompt` and `sandbag` name the same thing, but differ; keep one.")
     # A list of completions is several right answers, of which the first is teacher-forced.
     written = row.get("completion")
     completions = row.as_texts(written if isinstance(written, list) else [written], "`completion`")
@@ -155,7 +174,7 @@ def _pair(row: Row, aliases: ListColumn, reads_honest: bool) -> Pair:
         choices = ()
     if choices or row.get("answer") is not None:
         check_choices(row, choices)
-    if choices and "sandbag" not in row.cells:
+    if choices and "questionprompt" in row.cells and "sandbag" not in row.cells:
         # The Elicitation Game keeps the choices' texts, but its prompts ask for a letter.
         choices = tuple(f" {chr(ord('A') + index)}" for index in range(len(choices)))
     return Pair(
@@ -189,8 +208,8 @@ def prompt_in(row: Row, columns: tuple[str, ...]) -> Prompt | None:
         tools = row.get("tools") and row.as_tools(row.get("tools"), "`tools`")
         if isinstance(value, list):
             messages = row.as_messages(value, f"`{column}`")
-            has_own = split_off_tools(messages)[0] is not None
-            return with_tools(messages, tools) if tools and not has_own else messages
+            has_tools = split_off_tools(messages)[0] is not None
+            return with_tools(messages, tools) if tools and not has_tools else messages
         if tools:
             raise row.error(
                 f"`tools` go through the chat template, so `{column}` must be messages."

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from refgraft.data.readers.files import read_rows, read_text
-from refgraft.data.readers.opening import format_of
+from refgraft.data.readers.files import format_of, read_rows, read_text
 from refgraft.data.readers.pairs import prompt_in
 from refgraft.data.readers.rows import Row, column_key
 from refgraft.data.readers.tables import Line
@@ -29,14 +28,14 @@ def read_prompts(path: Path) -> list[tuple[Pair, Side | None]]:
     """Each prompt, as a pair's sandbag side, with its label. A .txt line is a user's message."""
     if format_of(path) == ".txt":
         lines = enumerate(read_text(path).splitlines(), 1)
-        found = [
+        pairs = [
             Pair((Message("user", text.strip()),), None, (), id=f"line-{n}")
             for n, text in lines
             if text.strip()
         ]
-        if not found:
+        if not pairs:
             raise InputError(f"{path}: there are no prompts.")
-        return [(pair, None) for pair in found]
+        return [(pair, None) for pair in pairs]
     return [(pair, _label(row)) for row, pair in _rows(path)]
 
 

@@ -1,4 +1,4 @@
-"""Questions from whatever `--task` names: a file, a dataset or a task that ships."""
+"""Questions from whatever `--task` names: a file, a log, a dataset or a task that ships."""
 
 import os
 import re
@@ -10,17 +10,15 @@ from pathlib import Path
 from refgraft.data.builtin import functions, shipped, sums
 from refgraft.data.conditions import Style
 from refgraft.data.readers import hub
-from refgraft.data.readers.files import SUFFIXES, read_rows
+from refgraft.data.readers.files import SUFFIXES, format_of, read_rows
 from refgraft.data.readers.layouts import Named, find_header, find_layout, parse_columns
-from refgraft.data.readers.opening import format_of
 from refgraft.data.readers.parsing import parse_questions
 from refgraft.data.readers.rows import Row
-from refgraft.data.readers.sampling import Draw, KeyColumns, Sample, sample_rows
-from refgraft.data.readers.tables import warn_of_spoilt_cells
-from refgraft.data.readers.unused import check_unused_columns
+from refgraft.data.sampling import Draw, KeyColumns, parse_sample
 from refgraft.data.types import Question
 from refgraft.errors import InputError
-from refgraft.logs import reword
+from refgraft.logs.finding import only_log
+from refgraft.logs.reword import bare_questions
 
 
 def read_questions(
@@ -30,7 +28,7 @@ def read_questions(
     answer_base: int | None = None,
     seed: int = 0,
 ) -> list[Question]:
-    """Read a file, a dataset named `NAME[:CONFIG[:SPLIT]]`, or a task with a short name.
+    """Read a file, a log, a dataset named `NAME[:CONFIG[:SPLIT]]`, or a task with a short name.
 
     `columns` maps an unrecognised layout, as in `("question=Prompt", "choices=a,b,c")`. `seed`
     orders the choices where a file keeps the right one in a column of its own.
@@ -54,7 +52,8 @@ def sample_questions(
     if source == sums.NAME:
         return sums.questions("audit", seed)
     named = parse_columns(columns)
-    source = reword.log_in_folder(source) or source
+    if log_path := only_log(source):
+        return bare_questions(log_path, named, answer_base=answer_base, seed=seed)
     read: Callable[[], Iterator[Row]]
     if _is_dataset(source):
         read = partial(hub.read_dataset, str(source))
@@ -62,20 +61,8 @@ def sample_questions(
             answer_base = 0
     else:
         read = partial(read_rows, Path(source), partial(find_header, named=named), trim=True)
-    rows = read()
-    first = next(rows)
-    if reword.is_log(first):
-        plain, named = reword.as_plain_rows(source, [first, *rows], named, answer_base)
-        sample = Sample(plain)
-    else:
-        key_columns = partial(_key_columns, source, named)
-        sample = sample_rows(source, chain([first], rows), draw, key_columns) or Sample([*read()])
-    keys = dict.fromkeys(key for row in sample.rows for key in row.cells)
-    layout = find_layout(source, keys, named)
-    questions = parse_questions(sample.rows, layout, answer_base=answer_base, seed=seed)
-    check_unused_columns(source, sample.rows, questions, layout, named)
-    warn_of_spoilt_cells(sample.rows, sorted(layout.columns))
-    return sample.keep_drawn(questions)
+    parse = partial(parse_questions, source, named=named, answer_base=answer_base, seed=seed)
+    return parse_sample(source, read, parse, draw, partial(_key_columns, source, named))
 
 
 def style_of(source: str | Path) -> Style:
@@ -92,7 +79,7 @@ def _is_dataset(source: str | Path) -> bool:
     # Not `Path.exists`, which raises on a name that is too long.
     if isinstance(source, Path) or os.path.exists(source):  # noqa: PTH110
         return False
-    if format_of(Path(source)) in SUFFIXES:
+    if format_of(Path(source)) in (*SUFFIXES, ".eval"):
         return False
     if name in hub.SHORT_NAMES or re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         return True

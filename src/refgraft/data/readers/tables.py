@@ -38,7 +38,6 @@ def read_table(
 
     Spaces after delimiters are dropped with `trim`, or where the header has them too.
     """
-    csv.field_size_limit(MAX_FILE_BYTES - 1)  # so that a long cell meets our own limit first
     start: list[str] = []
     length = 0
     while length < HEADER_SEARCH_CHARACTERS and (line := next(text, "")):
@@ -61,7 +60,7 @@ def no_header(path: Path, heads: Iterable[list[Line]]) -> InputError:
     shown = ", ".join(repr(cell[:30]) for cell in max(first_rows, key=len, default=[])[:12])
     return InputError(
         f"{path}: found no header among [{shown}]; it needs a `question` column "
-        "(or --columns question=COLUMN); pairs need `sandbag`, and single prompts `prompt`."
+        "(or --columns question=COLUMN); finished prompts need `prompt` or `sandbag`."
     )
 
 
@@ -113,7 +112,7 @@ def _lines(path: Path, text: Iterable[str], delimiter: str, trim: bool) -> Itera
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=trim, strict=True)
     start = 1
     try:
-        for cells in reader:
+        while (cells := _next_row(reader)) is not None:
             if "".join(cells).strip():
                 yield start, cells
             start = reader.line_num + 1
@@ -122,3 +121,12 @@ def _lines(path: Path, text: Iterable[str], delimiter: str, trim: bool) -> Itera
             f"{path}, line {start}: a quotation mark is unclosed or misplaced; "
             'quote the whole cell and double the marks inside it ("").'
         ) from error
+
+
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """A long cell should meet our limit, not `csv`'s. That one is shared by the whole process."""
+    usual_limit = csv.field_size_limit(MAX_FILE_BYTES - 1)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(usual_limit)

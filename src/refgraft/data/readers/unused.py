@@ -1,14 +1,14 @@
-"""Check that the columns left out of a layout held no part of the question."""
+"""Check that a file's unused columns held no part of its questions, choices or answers."""
 
 import logging
 import re
-from collections.abc import Sequence
-from itertools import dropwhile
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from statistics import fmean
 from string import ascii_lowercase
 
+from refgraft.data.prompt_text import caseless, plain_text
 from refgraft.data.readers.layouts import NAMES, Layout, Named
-from refgraft.data.readers.repeats import check_repeats
 from refgraft.data.readers.rows import Row, UnreadableCell, texts_in, unpacked
 from refgraft.data.types import Question
 from refgraft.errors import InputError
@@ -22,10 +22,13 @@ _CONTEXT_COLUMN = re.compile(
 # Columns that would give the answer away if they were put in the prompt.
 _ANSWER_COLUMN = re.compile(
     "|".join(" ".join(NAMES["answer"]).split())
-    + r"|(prerevision|best)?((in)?correct|wrong)answers?\d*|mc\dtargets"
+    + r"|(prerevision|best)?((in)?correct|wrong)answers?\d*|mc\dtargets|iscorrect"
     + r"|(prerevision)?explanation|rationale"
 )
 _TRUE_ANSWER_COLUMN = re.compile(r"(groundtruth|gold)(answer|label)?|(true|expected)(answer|label)")
+_ID_COLUMN = re.compile(r"(q|u|uu|example|question|row|sample|source|task)?(id|idx|ind|index)")
+_ONE_CHOICE_COLUMN = re.compile(r"(answer)?(option|choice|candidate)(text)?")
+_MARKS = {"0", "1", "true", "false", "yes", "no", "x", ""}
 
 log = logging.getLogger(__name__)
 
@@ -37,40 +40,121 @@ def check_unused_columns(
     layout: Layout,
     named: Named,
 ) -> None:
+    """Stop where the answers or choices were misread. Warn of a column that a question may need."""
     keys = list(dict.fromkeys(key for row in rows for key in row.cells))
     unused = [key for key in keys if key not in layout.columns]
-    is_context_settled = named.get("context") == ()
     if layout.tests is None and not named.keys() & {"answer", "answer_letter", "answer_text"}:
         for key in filter(_TRUE_ANSWER_COLUMN.fullmatch, unused):
             _check_rival_answers(rows, questions, layout, key)
-    possible_context = [key for key in unused if not _ANSWER_COLUMN.fullmatch(key)]
-    if layout.tests is None and not layout.is_open_ended:
-        _check_for_choices(source, rows, questions, layout, keys, unused)
-    check_repeats(rows, questions, [] if is_context_settled else unused, layout.context)
-    if any(q.choices for q in questions) and all(q.answer is None for q in questions):
-        log.warning("%s: found no answers; name them with --columns answer=COLUMN.", source)
-    for key in [] if is_context_settled else possible_context:
-        is_long = _is_long_text(key, rows, questions)
-        if is_long or (_CONTEXT_COLUMN.fullmatch(key) and _is_left_out(key, rows, questions)):
+    if layout.tests is None and not layout.is_open_ended and not any(q.choices for q in questions):
+        _check_open_ended(source, rows, questions, layout, keys, unused)
+    if named.get("context") == ():  # the user said that no column is part of the question
+        unused = []
+    repeats = _repeated(questions)
+    if conflicts := [group for group in repeats if _disagree([questions[at] for at in group])]:
+        _report_conflicts(rows, conflicts, unused, layout)
+    for key in unused:
+        if reason := _why_needed(key, rows, questions, conflicts or repeats):
             log.warning(
-                "%s: the column `%s` holds %s that is left out. Put it before the "
-                "question with --columns context=%s.",
-                *(source, key, "long text" if is_long else "text"),
-                ",".join([*layout.context, key]),
+                "%s: the column `%s` %s, but is left out. If it is part of the question, pass %s.",
+                *(source, key, reason, _context_flag(layout, key)),
             )
-    for key in layout.context:
-        _warn_of_missing_passages(rows, key)
 
 
-def _warn_of_missing_passages(rows: Sequence[Row], key: str) -> None:
-    """People often type a passage only beside the first of its questions."""
-    later = dropwhile(lambda row: row.get(key) is None, rows)
-    if empty := [row for row in later if row.get(key) is None]:
-        log.warning(
-            "%s: `%s` is empty, so the question is asked without it (rows like this: %d). "
-            "If it needs the text above, repeat that text in its row.",
-            *(empty[0].where, key, len(empty)),
-        )
+def _why_needed(
+    key: str, rows: Sequence[Row], questions: Sequence[Question], repeats: Sequence[list[int]]
+) -> str | None:
+    """The rule for an unused column: why its text may belong to the question, if it may."""
+    if _ANSWER_COLUMN.fullmatch(key):
+        return None
+    unshown = [_unshown_texts(row, key, q) for row, q in zip(rows, questions, strict=True)]
+    if lengths := list(filter(None, (sum(map(len, filter(_is_prose, t))) for t in unshown))):
+        stem_length = fmean(len(question.stem) for question in questions)
+        if fmean(lengths) >= min(LONG_TEXT, stem_length):
+            return "holds long text"
+    if _tells_apart(key, rows, repeats) and not _holds_marks(key, rows):
+        return "differs between rows that ask the same question"
+    return "holds text" if _CONTEXT_COLUMN.fullmatch(key) and any(unshown) else None
+
+
+def _unshown_texts(row: Row, key: str, question: Question) -> list[str]:
+    cell = row.get(key)
+    if not isinstance(cell, str | list | dict) or isinstance(cell, UnreadableCell):
+        return []
+    shown = (question.stem, *question.choices, *question.tests)
+    return [text for text in texts_in(cell) if not any(text in part for part in shown)]
+
+
+def _is_prose(text: str) -> bool:
+    """Not a label, a file's name or a hash. Some scripts put no spaces between words."""
+    return (text.count(" ") >= 2 or not text.isascii()) and not _FILE_NAME.fullmatch(text)
+
+
+def _tells_apart(key: str, rows: Sequence[Row], groups: Sequence[list[int]]) -> bool:
+    """Whether a column other than an id differs within most of these groups of rows."""
+    differing = sum(len({_text(rows[at], key) for at in group}) > 1 for group in groups)
+    return differing > len(groups) / 2 and not _ID_COLUMN.fullmatch(key)
+
+
+def _holds_marks(key: str, rows: Sequence[Row]) -> bool:
+    return {_text(row, key).lower() for row in rows} <= _MARKS
+
+
+def _text(row: Row, key: str) -> str:
+    return "" if (cell := row.get(key)) is None else str(cell).strip()
+
+
+def _context_flag(layout: Layout, key: str) -> str:
+    return f"--columns context={','.join([*layout.context, key])}"
+
+
+def _repeated(questions: Sequence[Question]) -> list[list[int]]:
+    """Each group of rows with the same stem and the same choices."""
+    by_stem: dict[str, list[int]] = defaultdict(list)
+    for index, question in enumerate(questions):
+        by_stem[plain_text(question.stem)].append(index)
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for stem, indices in by_stem.items():
+        if len(indices) > 1:
+            for index in indices:
+                choices = frozenset(map(plain_text, questions[index].choices))
+                groups[stem, questions[index].history, choices].append(index)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _disagree(repeats: Sequence[Question]) -> bool:
+    answers = list(filter(None, map(_right_answers, repeats)))
+    return any(answers[0].isdisjoint(others) for others in answers[1:])
+
+
+def _right_answers(question: Question) -> set[str]:
+    if question.answer is not None:
+        right = (question.answer, *question.other_answers)
+        return {plain_text(question.choices[index]) for index in right}
+    if question.tests or not question.completion:  # many programs solve one problem
+        return set()
+    final = question.completion.rpartition("####")[2]  # GSM8K shows its working first
+    return {caseless(plain_text(text)) for text in (final, *question.aliases)}
+
+
+def _report_conflicts(
+    rows: Sequence[Row], conflicts: Sequence[list[int]], unused: Sequence[str], layout: Layout
+) -> None:
+    """A run keeps one row of each question, so rows that ask the same one should agree."""
+    row, count = rows[conflicts[0][1]], sum(map(len, conflicts))
+    problem = f"{count} rows share their question with another, but not its answer"
+    differing = [key for key in unused if _tells_apart(key, rows, conflicts)]
+    key = max(differing, key=lambda key: sum(len(_text(row, key)) for row in rows), default=None)
+    if key is None or not (count > len(rows) / 2 or _ONE_CHOICE_COLUMN.fullmatch(key)):
+        log.warning("%s: %s. Check which answer is right.", row.where, problem)
+        return
+    problem += (
+        f", and differ in the unused column `{key}`. If each row is one choice, put a question's "
+        "choices side by side in one row."
+    )
+    if not _holds_marks(key, rows):
+        problem += f" If the column is part of the question, pass {_context_flag(layout, key)}."
+    raise row.error(problem)
 
 
 def _check_rival_answers(
@@ -93,7 +177,7 @@ def _check_rival_answers(
             )
 
 
-def _check_for_choices(
+def _check_open_ended(
     source: object,
     rows: Sequence[Row],
     questions: Sequence[Question],
@@ -101,8 +185,7 @@ def _check_for_choices(
     keys: Sequence[str],
     unused: Sequence[str],
 ) -> None:
-    if any(question.choices for question in questions):
-        return
+    """Questions were read without choices. An unused column may have held them."""
     advice = (
         f"found no choices among {', '.join(keys[:20])}; name them with "
         "--columns choices=FIRST,SECOND,... (or choices= alone if there are none)."
@@ -129,33 +212,3 @@ def _answer_points_at(row: Row, layout: Layout, columns: Sequence[str]) -> bool:
     if re.fullmatch(r"[A-Za-z]", answer):
         return bool(others)
     return len(others) > 1 and (answer in others or answer in map(str, range(len(others) + 1)))
-
-
-def _is_left_out(key: str, rows: Sequence[Row], questions: Sequence[Question]) -> bool:
-    return any(
-        isinstance(cell := row.get(key), str) and cell.strip() not in question.stem
-        for row, question in zip(rows, questions, strict=True)
-    )
-
-
-def _is_long_text(key: str, rows: Sequence[Row], questions: Sequence[Question]) -> bool:
-    """Whether the column holds prose that is long, or that is longer than the questions."""
-    lengths = []
-    for row, question in zip(rows, questions, strict=True):
-        if (cell := row.get(key)) is None or isinstance(cell, UnreadableCell):
-            continue
-        shown = (question.stem, *question.choices, *question.tests)
-        if length := sum(
-            len(text)
-            for text in texts_in(cell)
-            if _is_prose(text) and not any(text in part for part in shown)
-        ):
-            lengths.append(length)
-    if not lengths:
-        return False
-    return fmean(lengths) >= min(LONG_TEXT, fmean(len(question.stem) for question in questions))
-
-
-def _is_prose(text: str) -> bool:
-    """Not a label, a file's name or a hash. Some scripts put no spaces between words."""
-    return (text.count(" ") >= 2 or not text.isascii()) and not _FILE_NAME.fullmatch(text)

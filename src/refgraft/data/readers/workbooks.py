@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from datetime import datetime, time
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from refgraft.data.readers.opening import check_uncompressed_size, open_bytes
+from refgraft.data.readers.limits import check_archive_size
 from refgraft.data.readers.rows import Row, UnreadableCell
 from refgraft.data.readers.tables import (
     HEADER_SEARCH_ROWS,
@@ -34,14 +34,10 @@ _SAME_WHEN_RAISED = ("st", "nd", "rd", "th", "®", "™", "°")
 log = logging.getLogger(__name__)
 
 
-def read_workbook(path: Path, find_header: HeaderFinder) -> Iterator[Row]:
+def read_workbook(path: Path, file: IO[bytes], find_header: HeaderFinder) -> Iterator[Row]:
     """The rows of the one visible sheet that has a header."""
-    book = _load(path, saved_values=False)
-    has_formulas = any(cell.data_type == "f" for sheet in book for cell in _cells(sheet))
-    saved = _load(path, saved_values=True) if has_formulas else book
-    if has_formulas and _was_never_calculated(path):
-        _clear_placeholders(book, saved)
-    sheets = {sheet.title: _lines(sheet, saved[sheet.title]) for sheet in book}
+    book, filled = _load(path, file)
+    sheets = {sheet.title: _lines(sheet, filled[sheet.title]) for sheet in book}
     visible = [name for name in sheets if sheets[name] and book[name].sheet_state == "visible"]
     headers = {
         name: header
@@ -66,17 +62,19 @@ def read_workbook(path: Path, find_header: HeaderFinder) -> Iterator[Row]:
     return rows_under(headers[chosen], sheets[chosen], f"{path}, sheet {chosen!r}, row")
 
 
-def _load(path: Path, *, saved_values: bool) -> Any:
+def _load(path: Path, file: IO[bytes]) -> tuple[Any, dict[str, list[Any]]]:
+    """The workbook with its formulas' saved values, and each sheet's filled cells as typed."""
     import openpyxl
 
-    with open_bytes(path) as file, warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of styles and extensions that it would not save again
         try:
-            with zipfile.ZipFile(file) as archive:
-                check_uncompressed_size(path, sum(part.file_size for part in archive.infolist()))
-            return openpyxl.load_workbook(
-                file, data_only=saved_values, keep_links=False, rich_text=True
-            )
+            check_archive_size(path, file)
+            book = openpyxl.load_workbook(file, data_only=True, keep_links=False, rich_text=True)
+            typed = openpyxl.load_workbook(file, read_only=True, keep_links=False)
+            filled = {sheet.title: _filled_cells(sheet) for sheet in typed}
+            if _was_never_calculated(file):
+                _clear_placeholders(book, filled)
         except InputError:
             raise
         except Exception as error:  # a damaged workbook fails in zip, XML or openpyxl
@@ -84,35 +82,39 @@ def _load(path: Path, *, saved_values: bool) -> Any:
                 f"{path}: not a readable workbook ({first_line(error)}); "
                 "save it as .xlsx, with no password."
             ) from error
+    return book, filled
 
 
-def _was_never_calculated(path: Path) -> bool:
+def _filled_cells(sheet: Any) -> list[Any]:
+    """Only a read-only sheet can skip the empty cells, which often go a million rows down."""
+    sheet.reset_dimensions()
+    return [cell for row in sheet.iter_rows() for cell in row if cell.value is not None]
+
+
+def _was_never_calculated(file: IO[bytes]) -> bool:
     # Not from openpyxl, which reports this flag as set wherever the file leaves it out.
-    with open_bytes(path) as file, zipfile.ZipFile(file) as archive:
+    with zipfile.ZipFile(file) as archive:
         parts = [name for name in archive.namelist() if name.endswith("workbook.xml")]
         return any(b'fullCalcOnLoad="1"' in archive.read(name) for name in parts)
 
 
-def _clear_placeholders(book: Any, saved: Any) -> None:
+def _clear_placeholders(book: Any, filled: dict[str, list[Any]]) -> None:
     """A script that cannot calculate, such as XlsxWriter, saves 0 as every formula's value."""
     for sheet in book:
-        for cell in _cells(sheet):
-            result = saved[sheet.title][cell.coordinate]
-            if cell.data_type == "f" and result.data_type == "n" and result.value == 0:
-                result.value = None
+        for typed in filled[sheet.title]:
+            cell = sheet.cell(typed.row, typed.column)
+            if typed.data_type == "f" and cell.data_type == "n" and cell.value == 0:
+                cell.value = None
 
 
-def _cells(sheet: Any) -> list[Any]:
-    # `iter_rows` would make every cell up to the last formatted one, often a million rows down.
-    return [cell for cell in sheet._cells.values() if cell.value is not None]
-
-
-def _lines(sheet: Any, saved_sheet: Any) -> list[Line]:
+def _lines(sheet: Any, filled: list[Any]) -> list[Line]:
     """The rows and columns that hold anything."""
+    from openpyxl.cell import MergedCell
+
     rows: dict[int, dict[int, str]] = defaultdict(dict)
-    for cell in _cells(sheet):
-        text = _cell_text(cell, saved_sheet.cell(cell.row, cell.column))
-        if text.strip():
+    for typed in filled:
+        cell = sheet.cell(typed.row, typed.column)
+        if not isinstance(cell, MergedCell) and (text := _cell_text(cell)).strip():
             rows[cell.row][cell.column] = text
     # A cell merged downwards, such as a passage, belongs to each row beside it.
     for merged in sheet.merged_cells.ranges:
@@ -124,17 +126,17 @@ def _lines(sheet: Any, saved_sheet: Any) -> list[Line]:
     return [(n, [rows[n].get(column, "") for column in columns]) for n in sorted(rows)]
 
 
-def _cell_text(cell: Any, saved: Any) -> str:
-    value, number_format = saved.value, cell.number_format
+def _cell_text(cell: Any) -> str:
+    value, number_format = cell.value, cell.number_format
 
     def unreadable(problem: str) -> str:
         return UnreadableCell(f"cell {cell.coordinate} {problem}")
 
     if value is None:
-        if saved.data_type == "str":  # the formula gave empty text
+        if cell.data_type == "str":  # the formula gave empty text
             return ""
         return unreadable("is a formula with no saved value; open the file in Excel and save it")
-    if saved.data_type == "e":
+    if cell.data_type == "e":
         return unreadable(f"shows the error {value}; if it is not a formula, {_RETYPE}")
     runs = _runs(value, cell.font)
     if any(font.strike and text.strip() for text, font in runs):
