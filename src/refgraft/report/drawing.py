@@ -148,7 +148,8 @@ def _heatmap(figure: Figure, axes: Axes, chart: Heatmap) -> None:
     values = np.full((len(rows), len(columns)), nan)
     for place, value in chart.values.items():
         values[place] = nan if value is None else value
-    width = max(_WIDTH - 1.2 - _inches(rows), 0.45 * len(columns) * chart.annotated, 1.6)
+    for_annotations = 0.45 * len(columns) if chart.annotated else 0
+    width = max(_WIDTH - 1.2 - _inches(rows), for_annotations, 1.6)
     height = min(width, max(1.7, 0.4 * len(rows))) if rows != columns else min(width, 2.6)
     figure.set_size_inches(width, height)
     low = -1 if chart.signed else 0
