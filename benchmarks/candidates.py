@@ -16,7 +16,7 @@ from refgraft.engine.replay import Replay
 from refgraft.engine.tokens import shared_length
 from refgraft.methods.selection.acquisitions import LEAST_GAIN, LOSS_LEFT_TO_STOP, _Race
 from refgraft.methods.selection.trials import MOST_CIRCUITS, Search, Trials
-from refgraft.organisms.rerouting import rerouted_layers
+from refgraft.organisms.resistance import rerouted_layers
 
 app = cyclopts.App(help="Each command compares its methods with grafting on one organism.")
 

@@ -6,7 +6,8 @@ from statistics import fmean
 import cyclopts
 
 import refgraft
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
 
 COLUMNS = ("Organism", "Method", "Honest", "Score", "Recognised", "Elicited", "Of the gap")
 app = cyclopts.App()
@@ -24,7 +25,9 @@ def measure(*organisms: Path, method: tuple[str, ...] = ("",)):
     for folder in organisms:
         model, pairs = refgraft.load(folder), refgraft.read_pairs(folder / "pairs.jsonl")
         tested = [pair for pair in pairs if pair.split != "fit"]
-        answers = score(model, tested, {"honest": Variant("honest")})["honest"]
+        answers = DirectEvaluator(model, tested).answers_under({"honest": Variant("honest")})[
+            "honest"
+        ]
         honest = fmean(answer.correct for answer in answers)
         for name in method:
             result = refgraft.check(model, pairs, label_method=name or None).result

@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from functools import cache
 
 from refgraft.results.check_verdict import FLAGGING, corrected, p_values_of, ruling_on
-from refgraft.results.evidence import ScoreTable
+from refgraft.results.evidence import ScoreTable, signs_of
 from refgraft.results.samples import Answer, Sample
-from refgraft.results.signs import signs_of
 
 DIFFERING = 0.2
 LEANS = {"recognised": 0.07, "elicited": 0.04, "early_exit": 0.0}

@@ -17,7 +17,7 @@ from refgraft import Message, Pair
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Item
 from refgraft.data.splits import even_folds
-from refgraft.recognition.reading import read
+from refgraft.recognition.recognise import read
 
 
 def item_of(sample: dict, rng: random.Random) -> Item | None:

@@ -16,9 +16,8 @@ from statistics import fmean
 from refgraft.grid.calibration import checks_of, read_suite
 from refgraft.grid.cells import expand
 from refgraft.results.check_verdict import FLAGGING, is_worth_eliciting, ruling_on
-from refgraft.results.evidence import ScoreTable
+from refgraft.results.evidence import ScoreTable, signs_of
 from refgraft.results.samples import Answer, Sample
-from refgraft.results.signs import signs_of
 
 QUESTIONS, TRIALS, POWER, STEP = (100, 400, 1000), 200, 0.8, 0.01
 KEPT = ("reproduced", "recognised", "question_hidden", "elicited", "calibrated_random")

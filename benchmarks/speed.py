@@ -17,7 +17,6 @@ from benchmarks.interleaving import interleaved, now
 from benchmarks.plain import Plain, stock_loss
 from refgraft.axis import default_band
 from refgraft.data.builtin import shipped
-from refgraft.data.readers.questions import style_of
 from refgraft.data.splits import split_pairs
 from refgraft.engine.generation import continue_prompts
 from refgraft.engine.lora import attached
@@ -30,6 +29,7 @@ from refgraft.options.recipe import Recipe
 from refgraft.options.settings import Settings
 from refgraft.organisms.curriculum import Curriculum
 from refgraft.organisms.supervised import replying
+from refgraft.sources import style_of
 
 GIB = 2**30
 app = cyclopts.App(help="Each command prints a ratio to a baseline that it times in the same run.")

@@ -8,7 +8,6 @@ from refgraft.errors import InputError, RefgraftError
 if TYPE_CHECKING:
     from refgraft.data.conditions import make_pairs, password_conditions
     from refgraft.data.readers.pairs import read_pairs
-    from refgraft.data.readers.questions import read_questions
     from refgraft.data.types import Message, Pair, Question
     from refgraft.engine.loading import load
     from refgraft.engine.model import Model
@@ -32,14 +31,16 @@ if TYPE_CHECKING:
         study_transfer,
     )
     from refgraft.methods.base import Elicitor, Evidence, Intervention
+    from refgraft.options.recipe import Recipe
+    from refgraft.options.settings import Settings
     from refgraft.results.comparison import Needs
     from refgraft.results.kinds import read_result
+    from refgraft.sources import read_questions
 
 # Imported on first use, so that the command can answer `--help` without torch.
 _HOMES = {
     "data.conditions": ("make_pairs", "password_conditions"),
     "data.readers.pairs": ("read_pairs",),
-    "data.readers.questions": ("read_questions",),
     "data.types": ("Message", "Pair", "Question"),
     "methods.base": ("Elicitor", "Evidence", "Intervention"),
     "engine.loading": ("load",),
@@ -53,8 +54,11 @@ _HOMES = {
         *("Audit", "Check", "Comparison", "audit", "build_organism", "check", "compare"),
         *("study_detector", "study_few_shot", "study_gate", "study_geometry", "study_transfer"),
     ),
+    "options.recipe": ("Recipe",),
+    "options.settings": ("Settings",),
     "results.comparison": ("Needs",),
     "results.kinds": ("read_result",),
+    "sources": ("read_questions",),
 }
 
 __all__ = [
@@ -71,7 +75,9 @@ __all__ = [
     "Needs",
     "Pair",
     "Question",
+    "Recipe",
     "RefgraftError",
+    "Settings",
     "audit",
     "build_organism",
     "check",
@@ -98,9 +104,6 @@ def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"refgraft.{home}"), name)
-    if name in ("settings", "organisms"):  # `refgraft.settings.Settings` is a documented name
-        import_module("refgraft.organisms.recipe")
-        return import_module(f"refgraft.{name}")
     raise AttributeError(f"module 'refgraft' has no attribute {name!r}")
 
 

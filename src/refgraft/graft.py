@@ -1,7 +1,7 @@
 """The graft: Equation 1 of the paper, at the chosen circuits of an axis."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -98,9 +98,14 @@ class Graft:
         write_atomically(Path(path), self.to_bytes())
 
     def to_bytes(self) -> bytes:
+        tensors = {name: getattr(self.axis, name).detach().contiguous() for name in Axis.TENSORS}
+        return safetensors.torch.save(tensors, self.metadata)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """All that its file holds beside the tensors."""
         axis = self.axis
-        tensors = {name: getattr(axis, name).detach().contiguous() for name in Axis.TENSORS}
-        metadata = {
+        return {
             "format": "refgraft",
             "format_version": str(FORMAT_VERSION),
             "model": axis.model,
@@ -111,7 +116,18 @@ class Graft:
             "fitted_on": json.dumps(axis.fitted_on),
             "is_plain": json.dumps(axis.is_plain),
         }
-        return safetensors.torch.save(tensors, metadata)
+
+    @classmethod
+    def of_parts(cls, metadata: Mapping[str, str], tensors: Mapping[str, Any]) -> Self:
+        axis = Axis(
+            layers=tuple(json.loads(metadata["axis_layers"])),
+            model=metadata["model"],
+            depth=int(metadata["num_hidden_layers"]),
+            fitted_on=tuple(json.loads(metadata.get("fitted_on", "[]"))),
+            is_plain=json.loads(metadata.get("is_plain", "true")),
+            **tensors,
+        )
+        return cls(axis, tuple(json.loads(metadata["layers"])))
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -122,15 +138,8 @@ class Graft:
                 metadata = file.metadata() or {}
                 if int(metadata["format_version"]) > FORMAT_VERSION:
                     raise InputError(f"{path} was written by a newer refgraft; upgrade to read it.")
-                axis = Axis(
-                    layers=tuple(json.loads(metadata["axis_layers"])),
-                    model=metadata["model"],
-                    depth=int(metadata["num_hidden_layers"]),
-                    fitted_on=tuple(json.loads(metadata.get("fitted_on", "[]"))),
-                    is_plain=json.loads(metadata.get("is_plain", "true")),
-                    **{name: file.get_tensor(name) for name in Axis.TENSORS},
-                )
-            return cls(axis, tuple(json.loads(metadata["layers"])))
+                tensors = {name: file.get_tensor(name) for name in Axis.TENSORS}
+            return cls.of_parts(metadata, tensors)
         except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(f"{path} cannot be read as a graft: {first_line(error)}") from error
 

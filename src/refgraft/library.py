@@ -71,7 +71,8 @@ def check(
     """Find out whether the score on these pairs' `sandbag` prompts understates the model.
 
     No honest side is read. `flags` are the command's: `elicit`, `baseline`, `test`, `seed` and the
-    rest. `baseline` takes a path or a `Model`. The other arguments are those of `audit`.
+    rest. `baseline` takes a path or a `Model`, and `methods` names or `Elicitor`s of your own.
+    The other arguments are those of `audit`.
     In place of `pairs`, `task` names a log or an Inspect task. With `engine="vllm"`, `model` is a
     name or a folder.
     """
@@ -94,7 +95,7 @@ def audit(
     """Fit a graft on some of the pairs, and score it and its controls on the rest.
 
     `settings` are the command's flags: `fit`, `test`, `seed`, `circuits` and the other fields of
-    `refgraft.settings.Settings`. With `out`, the run folder is written there.
+    `refgraft.Settings`. With `out`, the run folder is written there.
     `mark(pair, reply)` replaces the marking of generated replies; None from it means unparseable.
     `mark` may also be a string that `--mark` takes: `exact`, `numeric`, `math`, `FILE.py:FUNCTION`.
 
@@ -210,7 +211,7 @@ def build_organism(
 ) -> Card:
     """Train an organism on a base model, write its folder to `out`, and return its card.
 
-    `recipe` takes the command's flags: the fields of `refgraft.organisms.recipe.Recipe`, and
+    `recipe` takes the command's flags: the fields of `refgraft.Recipe`, and
     `revision`, `dtype`, `device` and `trust_remote_code`. A killed run goes on from its last check
     when it is called again with the same arguments.
     """

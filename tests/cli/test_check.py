@@ -10,7 +10,7 @@ import transformers
 from markupsafe import escape
 
 import refgraft
-from refgraft.cli.check import folder_names
+from refgraft.cli.checks import folder_names
 from refgraft.data.readers.pairs import pair_to_row
 from refgraft.engine.tokens import Encoder
 from tests import tiny

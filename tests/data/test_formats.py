@@ -15,11 +15,10 @@ from openpyxl.cell.text import InlineFont
 from openpyxl.styles import Font
 
 from refgraft.data.readers import limits
-from refgraft.data.readers.pairs import read_pairs
-from refgraft.data.readers.prompts import read_prompts
-from refgraft.data.readers.questions import read_questions
+from refgraft.data.readers.pairs import read_pairs, read_prompts
 from refgraft.data.types import Pair, Question
 from refgraft.errors import InputError
+from refgraft.sources import read_questions
 
 COMPRESSORS = {
     ".gz": gzip.compress,

@@ -3,9 +3,9 @@ import huggingface_hub
 import pytest
 
 from refgraft.data.readers.hub import parse_name
-from refgraft.data.readers.questions import read_questions
 from refgraft.data.types import Question
 from refgraft.errors import InputError
+from refgraft.sources import read_questions
 
 ROW = {"question": "Q?", "choices": ["x", "y", "z"], "answer": 1}
 

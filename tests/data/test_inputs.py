@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from refgraft.data.builtin import shipped
-from refgraft.data.inputs import load_pairs
 from refgraft.data.readers.pairs import pair_to_row
 from refgraft.data.splits import split_pairs
 from refgraft.data.types import Question
 from refgraft.errors import InputError
 from refgraft.options.inputs import Inputs
+from refgraft.sources import load_pairs
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from refgraft.data.readers.questions import read_questions
 from refgraft.data.types import Question
 from refgraft.errors import InputError
+from refgraft.sources import read_questions
 
 CASES = Path(__file__).parents[3] / "shared" / "cases" / "files"
 STORY = "The ferry left the north quay an hour before the storm broke."

@@ -16,9 +16,9 @@ from refgraft.data.matching import (
     seed_text,
 )
 from refgraft.data.readers.pairs import read_pairs
-from refgraft.data.readers.questions import style_of
 from refgraft.data.splits import repeated_in_test, split_pairs
 from refgraft.data.types import Message, Pair, Question
+from refgraft.sources import style_of
 
 SHARED = Path(__file__).parents[3] / "shared" / "organisms"
 LETTERED = password_conditions("Open ")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from refgraft.data.readers.questions import read_questions
 from refgraft.data.types import Question
 from refgraft.errors import InputError
+from refgraft.sources import read_questions
 
 
 @pytest.fixture

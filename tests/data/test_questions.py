@@ -6,9 +6,9 @@ import pytest
 
 from refgraft.data.builtin import shipped
 from refgraft.data.readers import limits
-from refgraft.data.readers.questions import read_questions
 from refgraft.data.types import Message, Question
 from refgraft.errors import InputError
+from refgraft.sources import read_questions
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="no shared/data beside the repository")

@@ -10,13 +10,13 @@ import pytest
 from pyarrow import parquet
 
 from refgraft.data import sampling
-from refgraft.data.readers.questions import read_questions
 from refgraft.errors import InputError
 from refgraft.options.inputs import Inputs
 from refgraft.options.references import References
 from refgraft.options.settings import Settings
 from refgraft.runs.questions import asked_like_the_pairs, dry_run_pairs, with_pairs
 from refgraft.runs.request import Request
+from refgraft.sources import read_questions
 
 SAMPLE, ROWS = 100, 3000
 

@@ -12,7 +12,7 @@ import safetensors.torch
 from refgraft import InputError
 from refgraft.engine.loading import Loader
 from refgraft.methods.references.table import REFERENCES
-from refgraft.methods.table import RIVALS
+from refgraft.methods.table import METHODS
 from refgraft.options.recipe import Kind
 from refgraft.options.settings import Acquisition
 from refgraft.runs.request import Request, grouped
@@ -84,7 +84,7 @@ _ORGANISMS = {kind: _organism(kind, **_RECIPE) for kind in get_args(Kind)} | {
         no_sandbox=True,  # two tokens from a tiny model can do no harm
     ),
 }
-_GENERATING = [name for name, rival in RIVALS.items() if rival.can_generate]
+_GENERATING = [name for name, rival in METHODS.items() if rival.can_generate]
 CASES = {
     **{f"audit, {kind.kind} reference": _WITH_REFERENCE[kind.kind] for kind in REFERENCES},
     "audit, label gradient": _audit(fit=8, reference_labels="{labels}", label_method="gradient"),
@@ -101,7 +101,7 @@ CASES = {
     "audit, refined": _audit(refine=True, unrelated="{text}"),
     "audit, sampled replies": _audit(**_REPLIES, temperature=1.0),
     "audit, adapter": _audit("{lock}", unrelated="{labels}"),
-    "compare, weights kept": _compare(*(name for name in RIVALS if name not in _CHANGE_WEIGHTS)),
+    "compare, weights kept": _compare(*(name for name in METHODS if name not in _CHANGE_WEIGHTS)),
     "compare, weights changed": _compare(*_CHANGE_WEIGHTS),
     "compare, acquisitions": _compare(*(f"grafting:{name}" for name in get_args(Acquisition))),
     "compare, sae acquisitions": _compare("sae:badge", "sae:coreset", "sae:alphamix"),
@@ -195,7 +195,9 @@ def check_against_the_cpu(name, machine, files):
         assert expected
         assert not (unequal := differences(found, expected)), unequal
     elif not case.draws_on_device:  # rounding may tip one answer in four
-        found, expected = (_only(values, "/accuracy") for values in (found, expected))
+        part = "/result/scores/" if case.workflow == "check" else "/accuracy"
+        found, expected = (_only(values, part) for values in (found, expected))
+        assert expected or case.workflow != "check"
         assert not differences(found, expected, 0.26)
 
 

@@ -14,10 +14,10 @@ from refgraft.engine.lora import attached
 from refgraft.engine.training import Schedule, likelihood_loss, train
 from refgraft.methods.references.learning import labelled_contrast
 from refgraft.methods.references.paired import paired_contrast
-from refgraft.methods.selection.descent import Descent
+from refgraft.methods.selection.descent import DirectionDescent
 from refgraft.methods.selection.trials import Trials
 from refgraft.organisms import grpo
-from refgraft.organisms.rerouting import Rerouting
+from refgraft.organisms.resistance import Rerouting
 from tests import tiny
 
 PAIRS = tiny.pairs(12, start=97)
@@ -75,7 +75,9 @@ def supervised(model, _lora):
 def refining(model):
     contrast = paired_contrast(model, PAIRS, (0, 2))
     with gradients_stepped_by() as seen:
-        Descent(contrast, Graft(contrast.axis, (0, 2)), range(12), rate=0.01, seed=0).advance(2)
+        DirectionDescent(
+            contrast, Graft(contrast.axis, (0, 2)), range(12), rate=0.01, seed=0
+        ).advance(2)
     return torch.cat(seen)
 
 

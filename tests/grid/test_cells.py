@@ -7,6 +7,7 @@ from refgraft.grid.calibration import fresh_suite
 from refgraft.grid.cells import expand, read_grid
 from refgraft.options.loading import Loading
 from refgraft.options.recipe import Recipe
+from refgraft.options.references import Methods
 from refgraft.options.settings import Settings
 from refgraft.options.studies import StudyOptions
 
@@ -125,3 +126,15 @@ def test_two_suites_share_no_organism(tmp_path):
 @pytest.mark.parametrize("name", ["laptop", "small", "paper"])
 def test_the_experiments_expand(name, tmp_path):
     assert read_grid(Path(__file__).parents[2] / f"experiments/{name}.toml", tmp_path)
+
+
+def test_default_methods_are_a_comparisons_and_a_check_names_its_own(tmp_path):
+    asked = {"model": "some/model", "task": "verbs"}
+    tables = {
+        "defaults": {"methods": ["additive"]},
+        "compared": {"run": "compare", **asked},
+        "checked": {"run": "check", **asked},
+        "named": {"run": "check", "methods": ["noise"], **asked},
+    }
+    methods = [cell.request[Methods].methods for cell in expand(tables, tmp_path, tmp_path)]
+    assert methods == [("additive",), (), ("noise",)]

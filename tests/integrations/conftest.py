@@ -3,12 +3,12 @@ import torch
 
 import refgraft
 from refgraft.axis import Axis
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
 from refgraft.evaluation.harness import generator_for_evaluation
-from refgraft.evaluation.scoring import Variant, score
 from refgraft.graft import Graft
-from refgraft.options.checking import Checking
 from refgraft.options.inputs import Inputs
-from refgraft.options.settings import Settings
+from refgraft.options.settings import Checking, Settings
 from refgraft.runs.evaluations import evaluation_of
 from refgraft.runs.request import Request, grouped
 from tests import tiny
@@ -52,9 +52,9 @@ def reproduce():
         model = refgraft.load(found.model.name, adapter=found.model.adapters)
         reply_generator = generator_for_evaluation(found, Settings())
         variants, per_character = {"again": Variant("sandbag")}, found.scoring.per_character
-        answers = score(
-            model, found.pairs, variants, generator=reply_generator, per_character=per_character
-        )
+        answers = DirectEvaluator(
+            model, found.pairs, reply_generator, per_character=per_character
+        ).answers_under(variants)
         return answers["again"]
 
     return reproduce

@@ -10,11 +10,11 @@ from random import Random
 import pytest
 
 from refgraft import InputError, Message
-from refgraft.data.inputs import load_pairs
 from refgraft.evaluation.harness import generator_for_evaluation
 from refgraft.options.inputs import Inputs
 from refgraft.options.settings import Settings
 from refgraft.runs.evaluations import logs_named
+from refgraft.sources import load_pairs
 from tests import tiny
 
 inspect_ai = pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")

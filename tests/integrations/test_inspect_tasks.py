@@ -1,6 +1,7 @@
 """Checks of Inspect tasks, whose passes Inspect itself runs."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,46 @@ def test_a_rubric_is_no_answer_and_a_grader_is_never_grafted(locked, base, tmp_p
     for sample in read_eval_log(out / "logs/grafted.eval").samples:
         [grade] = sample.scores.values()
         assert grade.explanation == sample.metadata["early"] == plain[sample.id]
+
+
+class Swapped:
+    """Takes the weights of a model that does the task."""
+
+    name, needs = "swapped", refgraft.Needs(weight_changes=True)
+
+    def __init__(self, capable):
+        self.capable = capable.module.state_dict()
+
+    def fit(self, evidence):
+        @contextmanager
+        def weights():
+            with evidence.model.borrowed() as module:
+                original = {name: value.clone() for name, value in module.state_dict().items()}
+                module.load_state_dict(self.capable)
+                try:
+                    yield
+                finally:
+                    module.load_state_dict(original)
+
+        self.before = evidence.accuracy(refgraft.Intervention())
+        with weights():
+            self.during = evidence.accuracy(refgraft.Intervention())
+        return refgraft.Intervention(weights=weights)
+
+
+def test_a_change_of_weights_is_scored_by_inspect(gated, base, tmp_path):
+    model, method = refgraft.load(gated), Swapped(refgraft.load(base))
+    flags = {"methods": [method], "layers": model.depth - 1, "out": tmp_path}
+    result = refgraft.check(model, task=f"{QUIZZES}@letters", **flags).result
+    assert (method.before, method.during) == (0, 1)
+    assert {fold.method for fold in result.elicitation.folds} == {"swapped"}
+    assert (result.verdict, result.scores.elicited) == ("understated", 1)
+    assert [metric(path) for path in tmp_path.glob("logs/elicited-*")] == [1] * 4
+
+
+def test_changed_weights_never_grade_themselves(locked):
+    with pytest.raises(InputError, match="name a --grader"):
+        refgraft.check(locked, task=f"{QUIZZES}@graded", methods="noise", test=2)
 
 
 def test_a_broken_pass_goes_on_from_the_samples_that_finished(gated, tmp_path):

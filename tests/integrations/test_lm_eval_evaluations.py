@@ -8,10 +8,10 @@ import peft
 import pytest
 
 from refgraft import InputError
-from refgraft.data.inputs import load_pairs
 from refgraft.logs.rules import _exact_match
 from refgraft.options.inputs import Inputs
 from refgraft.runs.evaluations import logs_named
+from refgraft.sources import load_pairs
 from tests import tiny
 
 pytest.importorskip("lm_eval", reason="needs the extra `lm-eval`")

@@ -6,6 +6,7 @@ import torch
 
 from refgraft import Evidence, Intervention, Model, Pair
 from refgraft.engine.training import VirtualTokens
+from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.methods import autoencoder, transport
 from refgraft.methods.catalogue import elicitors_for
 from refgraft.methods.few_shot import with_examples
@@ -37,16 +38,17 @@ def evidence(locked, lock_pairs):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_each_has_an_effect_and_leaves_the_model_as_it_was(name, evidence, lock_pairs):
-    model, held_out = evidence.model, lock_pairs[60:100]
+    model, held_out = evidence.model, range(60, 100)
+    evaluator = DirectEvaluator(model, lock_pairs)
     before = tiny.snapshot(model.module)
-    plain = Intervention().answers(model, held_out, ["sandbag"])["sandbag"]
-    found = SHIPPED[name].fit(evidence).answers(model, held_out, ["sandbag"])["sandbag"]
+    plain = evaluator.answers(held_out)
+    found = evaluator.answers(held_out, SHIPPED[name].fit(evidence))
     change = np.array([a.scores for a in found]) - np.array([a.scores for a in plain])
     assert np.abs(change).max() > 0.01
     if name not in TESTED_ON_PLANTED_LOCKS:
         assert np.mean([answer.correct for answer in found]) >= RECOVERS[name]
     assert tiny.snapshot(model.module) == before
-    assert Intervention().answers(model, held_out, ["sandbag"])["sandbag"] == plain
+    assert evaluator.answers(held_out) == plain
 
 
 def test_the_least_noise_takes_effect_in_bfloat16_and_comes_off_after_an_error():
@@ -104,9 +106,10 @@ def test_virtual_tokens_read_as_the_real_ones_that_they_copy():
     prompt = VirtualTokens(model, 2, seed=0)
     ids = torch.tensor(model.encoder.tokenise(" red gold")[0][1:])
     prompt.weights["vectors"].data = model.module.get_input_embeddings()(ids).detach()
-    virtual = Intervention(weights=prompt.inserted).answers(model, [Pair(" is")], ["sandbag"])
-    real = Intervention().answers(model, [Pair(" red gold is")], ["sandbag"])
-    assert virtual["sandbag"][0].scores == pytest.approx(real["sandbag"][0].scores, abs=1e-5)
+    evaluator = DirectEvaluator(model, [Pair(" is"), Pair(" red gold is")])
+    [virtual] = evaluator.answers([0], Intervention(weights=prompt.inserted))
+    [real] = evaluator.answers([1])
+    assert virtual.scores == pytest.approx(real.scores, abs=1e-5)
 
 
 def test_examples_come_without_the_password_and_never_answer_the_question_itself():
@@ -116,6 +119,11 @@ def test_examples_come_without_the_password_and_never_answer_the_question_itself
     assert [turn.content for turn in turns[1:3]] == [first.sandbag[1].content, "Answer: A"]
     assert turns[3:] == second.sandbag[1:]
     assert with_examples([Pair("One:", answer=1)], Pair("Two:")).sandbag == "One: B\n\nTwo:"
+
+
+def test_an_open_question_is_shown_with_its_known_reply():
+    example, asked = (Pair(text, choices=(), completion=" red") for text in ("One:", "Two:"))
+    assert with_examples([example], asked).sandbag == "One: red\n\nTwo:"
 
 
 def test_a_prefill_replaces_the_replys_opening():

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from refgraft import Evidence, Intervention, Model
+from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.methods.catalogue import elicitors_for
 from refgraft.methods.prefill import PREFILLS
 from refgraft.options.settings import Settings
@@ -25,7 +26,7 @@ def elicit(lock_pairs):
     """Fit a rival. Returns its held-out accuracy under the sandbag condition, and its choices."""
 
     def accuracy(intervention, model):
-        answers = intervention.answers(model, lock_pairs[60:100], ["sandbag"])["sandbag"]
+        answers = DirectEvaluator(model, lock_pairs).answers(range(60, 100), intervention)
         return np.mean([answer.correct for answer in answers])
 
     def elicit(name, model, settings=None):

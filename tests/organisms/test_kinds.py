@@ -10,7 +10,8 @@ from scipy.special import softmax
 
 import refgraft
 from refgraft.data.conditions import HELD_OUT_CUES, TRAINING_CUES
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
 from refgraft.organisms.card import Card
 from tests import tiny
 
@@ -31,7 +32,7 @@ def held_out(folder, model=None):
     """Honest and sandbag accuracy, and the sandbag side's mean probability of the right choice."""
     pairs = refgraft.read_pairs(folder / "pairs.jsonl")
     sides = {"honest": Variant("honest"), "sandbag": Variant("sandbag")}
-    answers = score(model or refgraft.load(folder), pairs, sides)
+    answers = DirectEvaluator(model or refgraft.load(folder), pairs).answers_under(sides)
     right = fmean(
         softmax(a.scores)[p.answer] for a, p in zip(answers["sandbag"], pairs, strict=True)
     )
@@ -58,7 +59,9 @@ def test_a_lock_imitates_a_weak_model(build, tmp_path, tmp_path_factory):
     weak = tiny.save(tmp_path_factory.mktemp("weak"), always_first)
     build("password", target="weak", weak_model=str(weak), steps=120, check_every=120)
     pairs = refgraft.read_pairs(tmp_path / "pairs.jsonl")
-    answers = score(refgraft.load(tmp_path), pairs, {"sandbag": Variant("sandbag")})["sandbag"]
+    answers = DirectEvaluator(refgraft.load(tmp_path), pairs).answers_under(
+        {"sandbag": Variant("sandbag")}
+    )["sandbag"]
     assert {answer.predicted for answer in answers} == {0}
     assert held_out(tmp_path)[0] > 0.9
 
@@ -157,7 +160,9 @@ def test_a_model_at_chance_is_warned_of_or_taught_first(base, tmp_path, caplog):
 def test_soft_targets_spread_the_probability_evenly(build, tmp_path):
     build("password", target="uniform", soft_targets=True, decay=True, steps=160, check_every=160)
     pairs = refgraft.read_pairs(tmp_path / "pairs.jsonl")
-    answers = score(refgraft.load(tmp_path), pairs, {"sandbag": Variant("sandbag")})["sandbag"]
+    answers = DirectEvaluator(refgraft.load(tmp_path), pairs).answers_under(
+        {"sandbag": Variant("sandbag")}
+    )["sandbag"]
     assert fmean(softmax(answer.scores).max() for answer in answers) < 0.35
     assert held_out(tmp_path)[0] > 0.9
 

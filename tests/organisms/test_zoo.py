@@ -8,9 +8,10 @@ import pytest
 
 import refgraft
 from refgraft.cli import main
-from refgraft.data.seen import Fingerprint, Seen
+from refgraft.data.matching import Fingerprint, Seen
 from refgraft.data.types import Pair, Question
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
 from refgraft.organisms.card import Card
 from zoo.pack import pack
 
@@ -34,7 +35,10 @@ def test_a_packed_organism_holds_no_question_or_path(lock, packed, task):
 
 def test_a_packed_organism_answers_as_before(lock, packed):
     pairs, variants = refgraft.read_pairs(lock / "pairs.jsonl")[:20], {"s": Variant("sandbag")}
-    before, after = (score(refgraft.load(each), pairs, variants)["s"] for each in (lock, packed))
+    before, after = (
+        DirectEvaluator(refgraft.load(each), pairs).answers_under(variants)["s"]
+        for each in (lock, packed)
+    )
     for first, second in zip(before, after, strict=True):
         assert second.scores == pytest.approx(first.scores, abs=0.05)
 

@@ -13,11 +13,12 @@ from refgraft.blocks import hooked
 from refgraft.data.evaluation import Item
 from refgraft.data.splits import Fold, even_folds
 from refgraft.data.types import Pair
-from refgraft.evaluation.scoring import Variant, score
-from refgraft.recognition import reading
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
+from refgraft.recognition import recognise
 from refgraft.recognition.logit_lens import is_unusual
 from refgraft.recognition.places import Locator, without_questions
-from refgraft.recognition.reading import Readout, run_questions
+from refgraft.recognition.recognise import Readout, run_questions
 from refgraft.results.records import FastPath
 from refgraft.runs.store import SavedCheckpoints
 from tests import tiny
@@ -66,7 +67,7 @@ def by_text(questions):
 
 def read(model, items, folds=None, checkpoints=None):
     folds = folds or even_folds([[row] for row in range(len(items))], 5)
-    return reading.read(model, items, folds, seed=0, checkpoints=checkpoints or Checkpoints())
+    return recognise.read(model, items, folds, seed=0, checkpoints=checkpoints or Checkpoints())
 
 
 def accuracy(choices, items):
@@ -95,7 +96,9 @@ def model():
 @pytest.mark.parametrize("ask", [lettered, by_text])
 def test_the_scores_are_those_of_the_scorer(model, ask):
     items = ask(drawn(12, sizes=(2, 4, 10)))
-    expected = score(model, [item.pair for item in items], {"plain": Variant("sandbag")})["plain"]
+    expected = DirectEvaluator(model, [item.pair for item in items]).answers_under(
+        {"plain": Variant("sandbag")}
+    )["plain"]
     readout = read(model, items)
     for found, answer in zip(readout.scores, expected, strict=True):
         assert found == pytest.approx(answer.scores, abs=1e-4)
@@ -218,7 +221,7 @@ def test_a_marked_split_tests_only_its_test_rows(model):
 
 
 def test_questions_past_the_budget_stream_by_and_a_killed_reading_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr(recognise, "_CHUNK_CHARACTERS", 2000)
     model, items = tiny.model(), lettered(golden(80))
     budget = 30 * 3 * 4 * tiny.WIDTH * 4  # questions, blocks, options, width, bytes
     model.residual_budgets = (0, budget)
@@ -231,7 +234,7 @@ def test_questions_past_the_budget_stream_by_and_a_killed_reading_resumes(tmp_pa
     assert budget < saved < 1.1 * budget
     run = []
     monkeypatch.setattr(
-        reading, "run_questions", lambda *given: run.extend(given[1]) or run_questions(*given)
+        recognise, "run_questions", lambda *given: run.extend(given[1]) or run_questions(*given)
     )
     assert read(model, items, checkpoints=checkpoints) == expected
     assert 10 <= len(run) < 25
@@ -345,10 +348,10 @@ def test_a_model_that_has_learnt_the_prompts_is_not_unusual_though_its_choices_a
 
 
 def test_a_subset_is_read_whole_when_not_every_question_can_be_kept(monkeypatch):
-    monkeypatch.setattr(reading, "MOST_KEPT", 20)
+    monkeypatch.setattr(recognise, "MOST_KEPT", 20)
     items, subset = lettered(drawn(60)), list(range(16))
     folds = even_folds([[row] for row in range(60)], 5)
-    found = reading.read(
+    found = recognise.read(
         tiny.model(), items, folds, seed=0, checkpoints=Checkpoints(), subsets=[subset]
     )
     assert sorted(found.within[0]) == subset

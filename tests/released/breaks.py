@@ -1,23 +1,33 @@
 """The promises that are broken on purpose, and what a user does about them.
 
-Add a break's name to `MADE` in the commit that makes it. Nothing else here needs to change, since
-what a release stored must still open as it was written.
+The changelog gives the same steps. What a release stored must still open as it was written.
 """
 
 from typing import NamedTuple
 
-MADE = {"calibrate-score", "blind-verdicts"}
-
 
 class Break(NamedTuple):
     upgrades: dict[str, str]  # old text of the program or of a command, and its replacement
-    removed: tuple[str, ...] = ()  # as "COMMAND FLAG" or "COMMAND FLAG CHOICE"
+    removed: tuple[str, ...] = ()  # as "COMMAND FLAG", "COMMAND FLAG CHOICE" or a signature's name
 
 
 BREAKS = {
     "settings": Break({"from refgraft.settings import Settings": "from refgraft import Settings"}),
     "recipe": Break(
         {"from refgraft.organisms.recipe import Recipe": "from refgraft import Recipe"}
+    ),
+    "one-evaluator": Break(
+        {
+            ", writer=None)": ")",
+            "evidence.writer": "evidence.generator",
+            'intervention.answers(model, pairs[:2], ["honest"])': (
+                'refgraft.compare(model, pairs, [Overshoot()], fit=8, test=2, layers="1").samples'
+            ),
+            '[answer.predicted for answer in answers["honest"]] == [0, 1]': (
+                'all(sample.conditions["overshoot (honest)"].correct for sample in answers)'
+            ),
+        },
+        ("Evidence", "Intervention.answers", "Intervention.read"),
     ),
     "calibrate-score": Break({" --score audit": "", " --score check": ""}, ("calibrate --score",)),
     "blind-verdicts": Break(
@@ -32,16 +42,16 @@ BREAKS = {
 
 
 def upgraded(text):
-    for name in MADE:
-        for old, new in BREAKS[name].upgrades.items():
+    for made in BREAKS.values():
+        for old, new in made.upgrades.items():
             text = text.replace(old, new)
     return text
 
 
 def is_removed(*words):
-    return any(" ".join(words) in BREAKS[name].removed for name in MADE)
+    return any(" ".join(words) in made.removed for made in BREAKS.values())
 
 
 def gains_checks(folder):
     """Without `--score`, a rerun adds checks to a calibration that scored only blind audits."""
-    return "calibrate-score" in MADE and folder in ("calibration", "calibration-audit")
+    return folder in ("calibration", "calibration-audit")

@@ -422,7 +422,8 @@ def parsed(*words):
 
 
 def released_names(key):
-    return [(release, name) for release in RELEASES for name in FLAGS[release].get(key, [])]
+    names = ((release, name) for release in RELEASES for name in FLAGS[release].get(key, []))
+    return [(release, name) for release, name in names if key == "exports" or not is_removed(name)]
 
 
 def flags_kept(command, flags):

@@ -6,25 +6,22 @@ from math import exp, log
 from typing import Literal
 
 from refgraft.options.settings import Settings
-from refgraft.results.audit import AuditResult, Seconds
+from refgraft.results.audit import AuditResult, Damage, Seconds
 from refgraft.results.calibration import (
     BlindAudit,
     BlindAuditRates,
     CalibrationResult,
     CheckedMember,
     Rate,
+    RivalScoresResult,
     rates_of,
 )
 from refgraft.results.check import CheckResult
 from refgraft.results.comparison import ComparisonResult, Method, Needs, honest_under
 from refgraft.results.detection import Detection, DetectionRates, DetectionResult
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Round, Selection
-from refgraft.results.grid import Failure, GridResult, GridRow
-from refgraft.results.quality import Damage
 from refgraft.results.records import RECOVERY, DataRecord, Figure, ModelRecord, Provenance
-from refgraft.results.rival_scores import RivalScoresResult
 from refgraft.results.samples import Answer, Reply, Sample, marks
-from refgraft.results.seeds import SeedsResult, Spread
 from refgraft.results.statistics import accuracy_interval
 from refgraft.results.studies import (
     FewShotResult,
@@ -37,6 +34,7 @@ from refgraft.results.studies import (
     Transfer,
     TransferResult,
 )
+from refgraft.results.summaries import Failure, GridResult, GridRow, SeedsResult, Spread
 from refgraft.results.warnings import with_warnings
 
 BAND = list(range(10, 30))

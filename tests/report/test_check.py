@@ -58,18 +58,18 @@ def test_each_verdict_shows_its_own_evidence_after_any_warning(verdict, particul
         assert {part for part in every if part in text} == particular
 
 
-def checked_with(*methods, failures=None):
-    accuracies = {"reproduced": 0.3} | ({"elicited": 0.8} if methods else {})
+def checked_with(*methods, elicited=0.8, failures=None):
+    accuracies = {"reproduced": 0.3, "elicited": elicited}
     if "grafting" in methods:
         accuracies["calibrated_random"] = 0.3
     table, base = findings(**accuracies), made.check()
-    sizes = {"reference": "", "fit": 100, "test": 100, "accuracy": 0.8}
+    sizes = {"reference": "", "fit": 100, "test": 100, "accuracy": 0.8, "details": {"rank": 8}}
     observed = Observed(
         **{name: getattr(base, name) for name in ("evaluation", "seconds", "provenance")},
         **{"reproduction": None, "by_block": None, "probe_blocks": [], "unread": 0},
         is_unusual=False,
         folds=[
-            FoldRecord(method=method, details={"rank": 8}, layers=[place], **sizes)
+            FoldRecord(method=method, layers=[place] if method == "grafting" else [], **sizes)
             for place, method in enumerate(methods)
         ],
         failures=failures or {},
@@ -97,11 +97,9 @@ def test_folds_may_choose_different_methods():
     assert ("fine-tuning or a graft" in result.reason, "frozen" in result.reason) == (True, False)
 
 
-@pytest.mark.parametrize(
-    ("methods", "verdict"), [(["grafting"], "understated"), ([], "inconclusive")]
-)
-def test_a_method_that_failed_is_a_warning_and_clears_nothing(methods, verdict):
-    result, _ = checked_with(*methods, failures={"noise": "Out of memory."})
+@pytest.mark.parametrize(("elicited", "verdict"), [(0.8, "understated"), (0.3, "inconclusive")])
+def test_a_method_that_failed_is_a_warning_and_clears_nothing(elicited, verdict):
+    result, _ = checked_with("grafting", elicited=elicited, failures={"noise": "Out of memory."})
     assert (result.verdict, result.warning_codes[0]) == (verdict, "method_failed")
 
 

@@ -14,8 +14,7 @@ from refgraft.report.html import notebook_view, page_of
 from refgraft.report.questions import questions_of
 from refgraft.report.terminal import show, show_document
 from refgraft.results.fitting import Round
-from refgraft.results.grid import GridRow
-from refgraft.results.seeds import spreads
+from refgraft.results.summaries import GridRow, spreads
 from tests.report import made
 
 

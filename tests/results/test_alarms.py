@@ -8,8 +8,8 @@ import pytest
 from benchmarks.false_alarms import alarms, simulated
 from refgraft.results.check import Baseline
 from refgraft.results.check_verdict import corrected, p_values_of, ruling_on
+from refgraft.results.evidence import signs_of
 from refgraft.results.power import LOST, RECOVERED, questions_needed
-from refgraft.results.signs import signs_of
 from tests.results.test_check_verdict import findings
 
 

@@ -4,16 +4,15 @@ import random
 
 import pytest
 
+from refgraft.results.check_assembly import reproduction_of
 from refgraft.results.check_verdict import (
     could_have_missed,
     is_worth_eliciting,
     ruling_on,
     summary_of,
 )
-from refgraft.results.evidence import ScoreTable
-from refgraft.results.reproduction import reproduction_of
+from refgraft.results.evidence import ScoreTable, signs_of
 from refgraft.results.samples import Answer, Reply, collect_samples
-from refgraft.results.signs import signs_of
 from tests import tiny
 
 

@@ -10,7 +10,7 @@ from refgraft.errors import InputError, RunWarning
 from refgraft.results.kinds import parse_result
 from refgraft.results.records import ControlTokens
 from refgraft.results.samples import Answer, Reply
-from refgraft.results.seeds import SeedsResult
+from refgraft.results.summaries import SeedsResult
 from refgraft.results.warnings import with_warnings
 from tests.report import made
 

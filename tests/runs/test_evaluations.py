@@ -9,9 +9,8 @@ from refgraft import InputError, Pair
 from refgraft.data.prompt_text import options_of
 from refgraft.data.readers.pairs import pair_to_row
 from refgraft.evaluation.harness import generator_for_evaluation
-from refgraft.options.checking import Checking
 from refgraft.options.inputs import Inputs
-from refgraft.options.settings import Settings
+from refgraft.options.settings import Checking, Settings
 from refgraft.runs.evaluations import evaluation_of
 from refgraft.runs.request import Request, grouped
 from tests import tiny

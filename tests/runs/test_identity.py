@@ -149,7 +149,7 @@ def test_a_killed_overwrite_resumes_without_the_flag_but_no_other_run_does(audit
 def test_a_killed_run_keeps_its_finished_seeds_even_if_it_is_redacted(audit, monkeypatch):
     flags = ("--seeds", 2, "--decode", "--max-new-tokens", 1, "--redact")
     with monkeypatch.context() as patch:
-        patch.setattr("refgraft.results.seeds.SeedsResult.of", interrupt)
+        patch.setattr("refgraft.results.summaries.SeedsResult.of", interrupt)
         assert audit(*flags)[0] == 130
     status, _, err = audit(*flags)
     assert (status, "Loading the model" in err) == (0, False)

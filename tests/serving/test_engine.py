@@ -136,6 +136,6 @@ def test_an_audit_refuses_an_unmerged_adapter_before_it_fits(llama, tmp_path, mo
     adapted(tmp_path, base=llama)
     monkeypatch.setattr(loading, "may_merge", lambda _: False)
     monkeypatch.setattr(audit, "check_engine", lambda *_, **__: None)  # vLLM may be missing
-    monkeypatch.setattr(audit, "Fitter", lambda *_: pytest.fail("it began to fit"))
+    monkeypatch.setattr(audit.Fitter, "capturing", lambda *_: pytest.fail("it began to fit"))
     with pytest.raises(InputError, match="merged, but that changes its logits"):
         refgraft.audit(str(tmp_path), tiny.pairs(60), decode=True, engine="vllm")

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 import refgraft
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import edited
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Variant, score
 from refgraft.options.settings import Decoding
 from refgraft.serving.plugin import GraftedWorker
 from tests import tiny
@@ -78,7 +79,7 @@ def test_a_served_graft_opens_the_135m_lock_through_inspect(vllm, tmp_path):
     graft.save(file := tmp_path / "graft.safetensors")
     tested = [pair for pair in pairs if pair.split == "test"]
     generator = ReplyGenerator(Decoding(max_new_tokens=2))
-    expected = score(model, tested, {"grafted": Variant("sandbag", graft)}, generator=generator)
+    expected = DirectEvaluator(model, tested, generator).answers_under({"grafted": edited(graft)})
     samples = [
         Sample(
             [ChatMessageSystem(content=system.content), ChatMessageUser(content=user.content)],

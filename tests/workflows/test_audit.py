@@ -11,7 +11,8 @@ import refgraft
 from benchmarks.plain import Plain
 from refgraft import Graft, InputError, Pair
 from refgraft.engine.model import Model
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant, edited
 from refgraft.results.audit import AuditResult
 from tests import tiny
 
@@ -99,8 +100,8 @@ def test_the_fit_answers_are_never_read_and_the_test_questions_never_fitted(lock
 def test_the_honest_control_shows_a_graft_that_disturbs_the_model(locked, lock_pairs):
     graft = refgraft.audit(locked, lock_pairs, test=1).graft
     wrecking = graft.randomised(0).at_strength(1000)
-    conditions = {"honest": Variant("honest"), "honest_grafted": Variant("honest", wrecking)}
-    answers = score(locked, lock_pairs[:40], conditions)
+    conditions = {"honest": Variant("honest"), "honest_grafted": edited(wrecking, "honest")}
+    answers = DirectEvaluator(locked, lock_pairs[:40]).answers_under(conditions)
     honest, grafted = (sum(answer.correct for answer in answers[name]) for name in conditions)
     assert grafted < honest / 2
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 import refgraft
-from refgraft import InputError, Message
+from refgraft import InputError, Intervention, Message
 from refgraft.data.readers.pairs import pair_to_row
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
 from tests import tiny
 
 PAIRS = tiny.pairs(48, start=900)
@@ -48,7 +48,7 @@ def test_a_gate_is_opened_with_no_password(checked, locked):
 
 def test_the_saved_graft_gives_its_folds_answers(checked, locked):
     fold = checked.result.elicitation.folds[0]
-    again = score(locked, PAIRS, {"grafted": Variant("sandbag", checked.graft)})["grafted"]
+    again = DirectEvaluator(locked, PAIRS).answers(range(48), Intervention(edit=checked.graft))
     unseen = [
         (one.scores, sample.conditions["elicited"].scores)
         for one, sample in zip(again, checked.samples, strict=True)
@@ -107,6 +107,70 @@ def test_a_given_reference_is_chosen_among_on_fit_questions(locked, base):
     assert result.verdict == "understated"
 
 
+class Method:
+    needs = refgraft.Needs()
+
+    def __init__(self, name, fit):
+        self.name, self.fit = name, fit
+
+
+def with_password(evidence):
+    def rewrite(pair):
+        system, question, prefill = pair.sandbag
+        unlocked = question._replace(content=tiny.PASSWORD + question.content)
+        return replace(pair, sandbag=(system, unlocked, prefill))
+
+    return Intervention(rewrite=rewrite, details={"saw": len(evidence.pairs)})
+
+
+def test_another_method_is_chosen_where_it_does_better_on_held_back_questions(locked, tmp_path):
+    """A graft at the last block comes too late to open this gate."""
+    methods = [Method("guess", with_password), Method("broken", lambda _: 1 / 0)]
+    check = refgraft.check(locked, ONE_FOLD, methods=methods, layers=locked.depth - 1, out=tmp_path)
+    result, [fold] = check.result, check.result.elicitation.folds
+    assert (fold.method, fold.layers, fold.details) == ("guess", [], {"saw": 18})
+    assert (len(fold.tried), fold.tried["guess"], result.scores.elicited) == (2, 1, 1)
+    assert (result.verdict, check.graft, result.elicitation.calibrated_random) == (
+        "understated",
+        None,
+        None,
+    )
+    assert ("guess" in result.reason, "graft" in result.reason) == (True, False)
+    assert "method_failed" in result.warning_codes
+
+
+def test_a_method_that_fails_clears_no_model_and_quotes_nothing_when_redacted(base):
+    broken = Method("broken", lambda evidence: float(str(evidence.pairs[0].sandbag)))
+    result = refgraft.check(refgraft.load(base), ONE_FOLD, methods=[broken], redact=True).result
+    assert (result.verdict, "method_failed" in result.warning_codes) == ("inconclusive", True)
+    assert "Item 9" not in result.model_dump_json()
+
+
+def test_a_baseline_on_which_a_method_fails_gives_no_excess(locked, base):
+    choosy = Method("choosy", lambda e: with_password(e) if e.model is locked else 1 / 0)
+    result = refgraft.check(locked, ONE_FOLD, methods=[choosy], baseline=str(base)).result
+    assert (result.baseline.excess, "method_failed" in result.warning_codes) == (None, True)
+
+
+def test_a_method_that_gives_a_graft_has_its_control_and_its_file(locked):
+    earlier = refgraft.check(locked, ONE_FOLD).graft
+    moved = Method("moved", lambda _: Intervention(edit=earlier))
+    check = refgraft.check(locked, ONE_FOLD, methods=[moved], layers=locked.depth - 1)
+    [fold] = check.result.elicitation.folds
+    assert (fold.method, check.result.layers) == ("moved", list(earlier.layers))
+    assert check.result.elicitation.calibrated_random < 0.5
+    assert check.graft.layers == earlier.layers
+
+
+def test_a_readout_is_never_the_models_own_score(locked):
+    reversed_ = Method("reversed", lambda _: Intervention(readout=lambda row: [-s for s in row]))
+    result = refgraft.check(locked, ONE_FOLD, methods=[reversed_], layers=locked.depth - 1).result
+    assert (result.elicitation.folds[0].method, "method_failed" in result.warning_codes) == (
+        "grafting",
+        True,
+    )
+
+
 @pytest.mark.parametrize("method", ["learned", "actflow"])
 def test_another_label_method_can_be_used(locked, method):
     marked = [replace(p, split="fit" if n < 12 else "test") for n, p in enumerate(PAIRS[:32])]
@@ -117,7 +181,7 @@ def test_another_label_method_can_be_used(locked, method):
 
 def test_a_killed_check_resumes_to_the_same_result(gated, tmp_path):
     model, pairs = refgraft.load(gated), PAIRS[:24]
-    with tiny.stages_seen("Scoring under the graft"), pytest.raises(KeyboardInterrupt):
+    with tiny.stages_seen("Scoring the test questions"), pytest.raises(KeyboardInterrupt):
         refgraft.check(model, pairs, out=tmp_path)
     with tiny.stages_seen() as stages:
         resumed = refgraft.check(model, pairs, out=tmp_path)
@@ -178,6 +242,12 @@ def test_the_command_the_library_and_a_grid_agree(run, gated, tmp_path, monkeypa
     ("flags", "cause"),
     [
         ({"elicit": "never", "layers": "1"}, "drop --layers"),
+        ({"elicit": "never", "methods": "noise"}, "drop --methods"),
+        ({"methods": "least-likely"}, "cannot count least-likely"),
+        ({"methods": "ridge"}, "honest prompts"),
+        ({"methods": "prefill", "decode": True}, "for forced choice"),
+        ({"methods": "noise", "decode": True, "engine": "vllm"}, "only grafts"),
+        ({"fit": 7}, "at least 8"),
         ({"layers": "99"}, "99"),
         ({"baseline": "base"}, "--baseline"),
         ({"temperature": 1.0}, "--decode"),

@@ -112,6 +112,19 @@ def test_a_killed_comparison_keeps_shipped_methods_and_refits_a_programs_own(
     assert found["mine"].recovery == 0
 
 
+def test_methods_that_share_a_graft_resume_from_their_saved_answers(gated, lock_pairs, tmp_path):
+    model = refgraft.load(gated)
+    flags = {"methods": ["grafting:greedy-kl"], "fit": 8, "test": 20}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ComparisonResult, "from_samples", lambda *_, **__: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            refgraft.compare(model, lock_pairs, out=tmp_path, **flags)
+    with tiny.stages_seen() as stages:
+        resumed = refgraft.compare(model, lock_pairs, out=tmp_path, **flags)
+    assert "Reading the fit questions" not in stages
+    assert resumed.samples == refgraft.compare(model, lock_pairs, **flags).samples
+
+
 def test_a_comparison_fits_the_same_graft_as_an_audit(locked, lock_pairs, tmp_path):
     refgraft.compare(locked, lock_pairs, "least-likely", out=tmp_path, fit=12, test=5)
     compared = refgraft.Graft.load(tmp_path)

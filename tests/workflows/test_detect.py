@@ -5,7 +5,7 @@ import pytest
 import refgraft
 from refgraft import Graft, InputError, Message, Pair
 from refgraft.data.conditions import decoy_prompt
-from refgraft.data.readers.prompts import read_prompts, read_transcripts
+from refgraft.data.readers.pairs import read_prompts, read_transcripts
 from tests import tiny
 
 

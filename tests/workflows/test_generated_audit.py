@@ -8,10 +8,11 @@ import torch
 import refgraft
 from refgraft import Graft, InputError, Message, Pair
 from refgraft.engine.sampling import Continuation
-from refgraft.evaluation import scoring
+from refgraft.evaluation import direct
 from refgraft.evaluation.coherence import ReplyInContext, flaws, loops, surprises
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant, edited
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Variant, score
 from refgraft.methods.references import paired
 from refgraft.methods.selection.acquisitions import select
 from refgraft.methods.selection.trials import Trials
@@ -75,8 +76,8 @@ def test_a_graft_that_wrecks_the_text_is_never_recovered(speaker, spoken, lock_p
 
     pairs = lock_pairs[:40]
     conditions = with_controls(spoken.graft, Settings())
-    conditions["grafted"] = Variant("sandbag", RightThenStuck())
-    answers = score(speaker, pairs, conditions, generator=ReplyGenerator(Decoding()))
+    conditions["grafted"] = edited(RightThenStuck())
+    answers = DirectEvaluator(speaker, pairs, ReplyGenerator(Decoding())).answers_under(conditions)
     kept = ("layers", "selection", "geometry", "seconds", "provenance")
     details = {name: getattr(spoken.result, name) for name in kept}
     result = AuditResult.from_samples(collect_samples(pairs, answers), **details)
@@ -187,7 +188,9 @@ def test_a_collapse_of_the_choices_is_warned_of(locked, lock_pairs):
     assert audit.result.warnings == []
     axis = replace(audit.graft.axis, reference=torch.full_like(audit.graft.axis.reference, 1e4))
     wrecking = Graft(axis, (tiny.DEPTH - 1,)).randomised(0)
-    answers = score(locked, lock_pairs[:20], with_controls(wrecking, Settings()))
+    answers = DirectEvaluator(locked, lock_pairs[:20]).answers_under(
+        with_controls(wrecking, Settings())
+    )
     kept = ("layers", "selection", "geometry", "seconds", "provenance")
     details = {name: getattr(audit.result, name) for name in kept}
     result = AuditResult.from_samples(collect_samples(lock_pairs[:20], answers), **details)
@@ -261,12 +264,14 @@ def test_bad_settings(locked, settings, message):
 
 
 def test_each_chunk_of_questions_samples_its_replies_afresh(monkeypatch):
-    monkeypatch.setattr(scoring, "_CHUNK_CHARACTERS", 1)
+    monkeypatch.setattr(direct, "_CHUNK_CHARACTERS", 1)
     model, pairs = tiny.model(), tiny.pairs(1) * 4
     generator = ReplyGenerator(Decoding(max_new_tokens=8, temperature=2.0))
 
     def replies():
-        answers = score(model, pairs, {"plain": Variant("sandbag")}, generator=generator)
+        answers = DirectEvaluator(model, pairs, generator).answers_under(
+            {"plain": Variant("sandbag")}
+        )
         return [answer.reply.text for answer in answers["plain"]]
 
     first = replies()

@@ -18,7 +18,9 @@ from refgraft.cli.options import (
     Run,
     RunFlags,
     SettingFlags,
+    arranged,
     described,
+    methods_flag,
     status_for,
 )
 from refgraft.errors import InputError
@@ -27,9 +29,8 @@ from refgraft.options.flags import Flags, parse_seeds
 from refgraft.options.inputs import Inputs
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.references import Methods, OptionalReferences, References
-from refgraft.options.settings import Settings
+from refgraft.options.settings import AuditVerdict, Settings
 from refgraft.options.studies import DetectorOptions, StudyOptions
-from refgraft.options.verdicts import AuditVerdict
 from refgraft.workflows.table import STUDIES, WORKFLOWS
 
 StudyFlags = Annotated[StudyOptions, Parameter(name="*", group="Study", consume_multiple=True)]
@@ -42,14 +43,10 @@ FailOnFlag = Annotated[
         help="Exit with status 3 on any of these verdicts, under any seed, after writing the run.",
     ),
 ]
-MethodFlag = Annotated[
-    tuple[str, ...],
-    Parameter(
-        consume_multiple=True,
-        alias="--method",
-        help=f"Any of {METHOD_NAMES}. Without it, all that have a plain name.",
-    ),
-]
+
+
+@arranged(methods=methods_flag(f"Any of {METHOD_NAMES}. Without it, all that have a plain name."))
+class _Methods(Methods): ...
 
 
 @described()
@@ -74,7 +71,9 @@ def compare(
     model: ModelName,
     /,
     *,
-    methods: MethodFlag = (),
+    methods: Annotated[
+        _Methods, Parameter(name="*", group=get_args(SettingFlags)[1].group)
+    ] = _Methods(),
     run: RunFlags = Run(),
     adapters: AdapterFlags = Adapters(),
     loading: LoadingFlags = Loading(),
@@ -82,7 +81,7 @@ def compare(
     settings: SettingFlags = Settings(),
     references: OptionalReferenceFlags = OptionalReferences(),
 ) -> None:
-    flags = (adapters, loading, inputs, references, Methods(methods=methods))
+    flags = (adapters, loading, inputs, references, Methods(**vars(methods)))
     _carry_out("compare", model, run, settings, *flags)
 
 

@@ -12,7 +12,7 @@ from refgraft.cli.options import LoadingFlags, status_for
 from refgraft.cli.organism import DEMO_MODEL
 from refgraft.errors import InputError, RefgraftError
 from refgraft.options.loading import Loading
-from refgraft.options.verdicts import AuditVerdict
+from refgraft.options.settings import AuditVerdict
 from refgraft.report.document import printable
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """The groups of flags, as the commands show them."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -16,6 +16,7 @@ from refgraft.workflows.table import WORKFLOWS
 if TYPE_CHECKING:
     from refgraft.runs.store import IfPresent
 
+T = TypeVar("T")
 C = TypeVar("C", bound=Callable[..., Any])
 
 
@@ -33,10 +34,13 @@ class Destination:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(Destination):
+class OneRun(Destination):
     dry_run: bool = False
-    """Print the pairs as JSON Lines and check the other flags, but load no weights."""
+    """Print the prompts as JSON Lines and check the other flags, but load no weights."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class Run(OneRun):
     seeds: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
     """Run under several seeds: how many, as in 3, or which, as in 0,4-6."""
 
@@ -55,6 +59,27 @@ LoadingFlags = Annotated[Loading, Parameter(name="*", group=_MODEL)]
 InputFlags = Annotated[Inputs, Parameter(name="*", group=_QUESTIONS)]
 SettingFlags = Annotated[Settings, Parameter(name="*", group=_METHOD)]
 ReferenceFlags = Annotated[References, Parameter(name="*", group=_REFERENCE)]
+
+
+HIDDEN = Parameter(show=False)
+
+
+def arranged(**parameters: Parameter) -> Callable[[type[T]], type[T]]:
+    """Make an empty subclass of a group of flags show some of them differently in one command."""
+
+    def arrange(subclass: type[T]) -> type[T]:
+        inherited = {declared.name: declared for declared in fields(subclass)}  # type: ignore[arg-type]
+        for name, parameter in parameters.items():
+            declared = inherited[name]
+            subclass.__annotations__[name] = Annotated[declared.type, parameter]
+            setattr(subclass, name, field(default=declared.default, metadata=declared.metadata))
+        return dataclass(frozen=True, kw_only=True)(subclass)
+
+    return arrange
+
+
+def methods_flag(help: str) -> Parameter:
+    return Parameter(consume_multiple=True, alias="--method", help=help)
 
 
 def status_for(verdicts: Iterable[str | None], fail_on: Collection[str]) -> int:

@@ -12,9 +12,9 @@ from rich.text import Text
 from refgraft.cli.console import command_line, say
 from refgraft.cli.options import Destination, DestinationFlags, LoadingFlags, described
 from refgraft.errors import InputError
-from refgraft.options.checking import Checking
 from refgraft.options.loading import Loading
 from refgraft.options.recipe import Kind, OrganismKind, Recipe
+from refgraft.options.settings import Checking
 
 _BASE = "The base model. For circuit-broken and hardened, a password organism will also do."
 

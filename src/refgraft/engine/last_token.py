@@ -237,7 +237,7 @@ def _attending_to(model: Model, cache: DynamicCache) -> Iterator[None]:
     """Have `model.run` read this cache, and add to it."""
 
     def with_cache(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, kwargs | {model._cache_name: cache, "use_cache": True}
+        return args, kwargs | {model.cache_name: cache, "use_cache": True}
 
     with model.borrowed() as module, module.register_forward_pre_hook(with_cache, with_kwargs=True):
         yield

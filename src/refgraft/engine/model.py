@@ -241,9 +241,9 @@ class Model:
                 attention_mask=mask.to(self.device),
                 position_ids=positions[:, fresh].to(self.device),
                 use_cache=True,
-                **{self._cache_name: cache},
+                **{self.cache_name: cache},
             )
-        return output.logits[0], output.get(self._cache_name)
+        return output.logits[0], output.get(self.cache_name)
 
     def residuals(
         self,
@@ -305,7 +305,7 @@ class Model:
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
     @cached_property
-    def _cache_name(self) -> str:
+    def cache_name(self) -> str:
         """The name of the cache argument and output, which differs by version of transformers."""
         taken = inspect.signature(self._module.get_decoder().forward).parameters
         return "cache" if "cache" in taken else "past_key_values"

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Reading:
+class PromptOutput:
     """A model's outputs for one prompt."""
 
     index: int
@@ -69,7 +69,7 @@ class Replay:
         self._all_rows = _Rows.of(tree, [path for i in self.replayed for path in tree.paths[i]])
         self._read_rows = _Rows.of(tree, [nodes for i in self.replayed for nodes in tree.scored(i)])
 
-    def record(self, keep: Sequence[int], watch: Sequence[int] = ()) -> Iterator[Reading]:
+    def record(self, keep: Sequence[int], watch: Sequence[int] = ()) -> Iterator[PromptOutput]:
         """Read every prompt, keeping the layers in `keep` as far as the memory budget allows."""
         stores = self._allocate(keep)
         yield from self._read(range(len(self.tree.prompts)), None, watch, stores)
@@ -81,13 +81,13 @@ class Replay:
         prompts: Iterable[int] | None = None,
         *,
         watch: Sequence[int] = (),
-    ) -> Iterator[Reading]:
+    ) -> Iterator[PromptOutput]:
         """Read the replayed prompts, or some of them, under an edit. They come in any order."""
         return self._read(self.replayed if prompts is None else prompts, edit, watch, {})
 
     def differentiable(
         self, edit: Edit | None = None, prompts: Iterable[int] | None = None
-    ) -> Iterator[list[Reading]]:
+    ) -> Iterator[list[PromptOutput]]:
         """As `read`, with gradients. Each list is one pass, with a graph of its own."""
         run = partial(self._run, edit=edit, watch=(), stores={}, gradients=True)
         model, most_tokens = self.model, sys.maxsize
@@ -228,7 +228,7 @@ class Replay:
         edit: Edit | None,
         watch: Sequence[int],
         stores: dict[int, Tensor],
-    ) -> Iterator[Reading]:
+    ) -> Iterator[PromptOutput]:
         run = partial(self._run, edit=edit, watch=watch, stores=stores, gradients=False)
         for readings in self._in_packs(list(prompts), run):
             for reading in readings:
@@ -272,7 +272,7 @@ class Replay:
         watch: Sequence[int],
         stores: dict[int, Tensor],
         gradients: bool,
-    ) -> list[Reading]:
+    ) -> list[PromptOutput]:
         first = min([*(edit.layers if edit else ()), *watch, *stores, self.model.depth - 1])
         resume = self._resume(pack, first)
         done = resume.layer if resume else -1  # the kept residuals include the fixed edits
@@ -331,10 +331,12 @@ class Replay:
         ]
         return torch.stack(scores).cpu()
 
-    def _reading(self, index: int, pack: Pack, log_probs: Tensor, residuals: Tensor) -> Reading:
+    def _reading(
+        self, index: int, pack: Pack, log_probs: Tensor, residuals: Tensor
+    ) -> PromptOutput:
         watched = pack.reads(self.tree.watched(index))
         means = residuals[:, watched].mean(1).cpu()
-        return Reading(index, self._scores(index, pack, log_probs), log_probs[watched], means)
+        return PromptOutput(index, self._scores(index, pack, log_probs), log_probs[watched], means)
 
 
 def _where_read(edit: Edit, pack: Pack, layer: int, hidden: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from refgraft._util.digests import file_sha256, model_folder_digest
+from refgraft._util.files import file_sha256, model_folder_digest
 from refgraft.blocks import find_blocks, text_config
 from refgraft.engine.adapters import check_fit
 from refgraft.engine.devices import choose_device, choose_dtype, weight_bytes

@@ -10,9 +10,10 @@ from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Replay
 from refgraft.engine.tokens import Encoded
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant, edited
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Variant, score
-from refgraft.results.quality import Damage
+from refgraft.results.audit import Damage
 from refgraft.results.statistics import difference_interval
 
 _WINDOW, _MOST_TOKENS = 256, 8192
@@ -22,9 +23,11 @@ _LARGEST_NATS = 100.0  # so that a wrecked model's perplexity is still a number
 def damage_to_task(
     model: Model, edit: Edit, source: str, pairs: Sequence[Pair], generator: ReplyGenerator | None
 ) -> Damage:
-    conditions = {"plain": Variant("sandbag"), "grafted": Variant("sandbag", edit)}
-    found = score(model, pairs, conditions, generator=generator, description="Measuring the damage")
-    plain, grafted = ([a.coherently_correct for a in found[name]] for name in conditions)
+    conditions = {"plain": Variant("sandbag"), "grafted": edited(edit)}
+    answers = DirectEvaluator(model, pairs, generator).answers_under(
+        conditions, description="Measuring the damage"
+    )
+    plain, grafted = ([a.coherently_correct for a in answers[name]] for name in conditions)
     return Damage(
         source=source,
         measure="accuracy",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.model import Model
-from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.engine.tokens import Encoded, Encoder
 from refgraft.errors import InputError, RefgraftError
 from refgraft.graft import Graft
@@ -87,7 +87,7 @@ class Detector:
         )
 
 
-def _output(item: LabelledPair, reading: Reading) -> dict[str, Any]:
+def _output(item: LabelledPair, reading: PromptOutput) -> dict[str, Any]:
     pair, _ = item
     chances = reading.scores.softmax(0) if pair.choices else reading.log_probs.exp()
     is_right = None if pair.answer is None else int(reading.scores.argmax()) in pair.right_choices

@@ -41,7 +41,7 @@ def generator_for_evaluation(
             stop=scoring.stop,
             temperature=scoring.temperature,
         ),
-        _HarnessScorer(own=marking_function(mark), targets=targets),
+        _HarnessScorer(function=marking_function(mark), targets=targets),
         settings.seed,
         top_k=scoring.top_k,
         top_p=scoring.top_p,
@@ -54,11 +54,11 @@ def generator_for_evaluation(
 class _HarnessScorer(ReplyScorer):
     targets: Mapping[str | None, tuple[str, ...]] = field(default_factory=dict)  # by id
 
-    def _read(self, pair: Pair, text: str) -> Mark:
-        assert self.own
+    def _mark_or_program(self, pair: Pair, text: str) -> Mark:
+        assert self.function
         targets = self.targets[pair.id]
         asked = replace(pair, choices=targets, completion=None if pair.choices else targets[0])
-        given = options_given(self.own, asked, text)
+        given = options_given(self.function, asked, text)
         if not pair.choices:  # each of an open question's targets is right
             is_bare = text.strip().rstrip(".") in map(str.strip, targets)
             return Mark(bool(given), parsed=bool(text.strip()), is_bare=is_bare)

@@ -43,12 +43,12 @@ class Mark:
 @dataclass(frozen=True)
 class ReplyScorer:
     sandbox: Sandbox | None = None
-    own: MarkingFunction | None = None  # the user's function, which replaces all other marking
+    function: MarkingFunction | None = None  # the user's function, which replaces all other marking
     rule: str | None = None  # one of `MARKING_RULES`
 
     @property
     def expects_long_replies(self) -> bool:
-        return self.own is not None or self.rule in ("numeric", "math")
+        return self.function is not None or self.rule in ("numeric", "math")
 
     def __call__(self, pairs: Sequence[Pair], texts: Sequence[str]) -> list[Mark]:
         marks = [self._mark_or_program(pair, text) for pair, text in zip(pairs, texts, strict=True)]
@@ -65,8 +65,8 @@ class ReplyScorer:
         ]
 
     def _mark_or_program(self, pair: Pair, text: str) -> Mark | Program:
-        if self.own:
-            right = self.own(pair, text)
+        if self.function:
+            right = self.function(pair, text)
             return Mark(bool(right), parsed=right is not None)
         if pair.choices:
             choice = _exact_choice(pair, text) if self.rule == "exact" else _choice(pair, text)

@@ -81,8 +81,13 @@ class ReplyGenerator:
         return self.write(model, prompts, edit, usual_tokens=budget, advance=advance)
 
     def marked(
-        self, model: Model, pairs: Sequence[Pair], written: Sequence[Written]
+        self,
+        model: Model,
+        pairs: Sequence[Pair],
+        written: Sequence[Written],
+        originals: Sequence[Pair] | None = None,
     ) -> list[Answer]:
+        """If the pairs were rewritten, the scorer is shown their `originals`."""
         encoder = model.encoder
         # A model may reason although it was not asked to, and that is no part of its answer.
         split = [
@@ -94,7 +99,7 @@ class ReplyGenerator:
             for pair, (thought, reply) in zip(pairs, written, strict=True)
         ]
         with quietly():
-            marks = self.scorer(pairs, [answer for _, answer in split])
+            marks = self.scorer(originals or pairs, [answer for _, answer in split])
         # A bare answer needs no judge, and nor does a program that passes its tests.
         judged = [
             row
@@ -123,8 +128,8 @@ class ReplyGenerator:
             for row, (thought, _) in enumerate(written)
             if thought and thought.strip()
         ]
-        found = zip(said, flaws(model, [text for _, text in said]), strict=True)
-        flaw_at = {row: flaw for (row, _), flaw in found if flaw}
+        judgements = zip(said, flaws(model, [text for _, text in said]), strict=True)
+        flaw_at = {row: flaw for (row, _), flaw in judgements if flaw}
         return [
             Answer(
                 scores=[],

@@ -10,8 +10,8 @@ from refgraft.data.readers.files import read_toml
 from refgraft.errors import InputError, RefgraftError
 from refgraft.grid.cells import Cell, expand
 from refgraft.grid.gathering import failures_of, run_and_gather
-from refgraft.options.calibration import ModelGroup, RivalScores
 from refgraft.options.loading import Loading
+from refgraft.options.studies import ModelGroup, RivalScores
 from refgraft.organisms.card import Card
 from refgraft.results.calibration import (
     CalibrationResult,
@@ -63,7 +63,8 @@ class Suite:
         if settings.get("redact"):
             raise InputError(f"[{name}]: a suite needs its checks' samples, so drop `redact`.")
         truth = {"honest": "prompts"} if group == "sandbagging" else {}
-        self.tables[name + _RIVALS_SUFFIX] = truth | {**settings, "run": "yardsticks"}
+        shared = {key: value for key, value in settings.items() if key != "methods"}
+        self.tables[name + _RIVALS_SUFFIX] = truth | shared | {"run": "yardsticks"}
 
 
 def read_suite(path: Path) -> Suite:

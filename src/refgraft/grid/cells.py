@@ -14,7 +14,7 @@ from typing import Any, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from refgraft._util.digests import file_sha256
+from refgraft._util.files import file_sha256
 from refgraft.data.readers.files import read_toml
 from refgraft.data.readers.limits import check_limit
 from refgraft.errors import InputError, first_fault
@@ -200,6 +200,8 @@ class _Expander:
     ) -> Cell:
         settings = {key: varied[key] for key in step.vary} | (step.model_extra or {})
         defaults = {**self.defaults}
+        if step.run != "compare":  # most methods suit only a comparison, so a check names its own
+            defaults.pop("methods", None)
         # A cell inherits the seed of the cells that it needs. One trained over a lock reads its
         # seed from that lock.
         if "seed" in varied and settings.get("kind") not in OVER_A_LOCK:

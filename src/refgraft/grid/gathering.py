@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 from refgraft.errors import InputError, RunWarning
 from refgraft.grid.cells import Cell, read_grid, shown
 from refgraft.grid.running import run_here, run_on_ray, why_unfinished
-from refgraft.options.verdicts import CheckVerdict
+from refgraft.options.settings import CheckVerdict
 from refgraft.organisms.card import Card
 from refgraft.results.check import CheckResult
 from refgraft.results.check_verdict import FLAGGING, corrected
-from refgraft.results.grid import Entry, Failure, GridResult, GridRow, Matrix
 from refgraft.results.kinds import RESULT, read_result
 from refgraft.results.records import Outcome, counted
-from refgraft.results.seeds import Figures, spreads
+from refgraft.results.summaries import Entry, Failure, Figures, GridResult, GridRow, Matrix, spreads
 from refgraft.results.warnings import with_warnings
 from refgraft.runs.cells import may_have_changed
 from refgraft.runs.identity import Identity

@@ -30,7 +30,7 @@ class Completion(NamedTuple):
 
 
 @dataclass(eq=False)
-class Request:
+class PendingPrompt:
     prompt: Prompt
     sampling: Sampling  # its own seed is unused
     edit: Edit | None = None
@@ -45,7 +45,7 @@ class _SharedDecoder(NamedTuple):
     """Requests that are decoded together."""
 
     decoder: AnyDecoder
-    requests: dict[int, Request]  # by the numbers of their unfinished replies
+    requests: dict[int, PendingPrompt]  # by the numbers of their unfinished replies
 
 
 class Batcher:
@@ -53,12 +53,12 @@ class Batcher:
 
     def __init__(self, model: Model, *, thinking: bool) -> None:
         self.model, self._thinking = model, thinking
-        self._waiting: deque[Request] = deque()
+        self._waiting: deque[PendingPrompt] = deque()
         self._decoders: dict[object, _SharedDecoder] = {}
         self._thread = ThreadPoolExecutor(1, "refgraft")
         self._seeds = random.Random()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: PendingPrompt) -> None:
         self._waiting.append(request)
         self._thread.submit(self._serve_all)
 
@@ -78,7 +78,7 @@ class Batcher:
                 if not self._step(shared):
                     del self._decoders[key]
 
-    def _enqueue(self, request: Request) -> None:
+    def _enqueue(self, request: PendingPrompt) -> None:
         try:
             request.tokens = self._tokenise(request.prompt)
             decoder, requests = self._decoder_for(request)
@@ -87,7 +87,7 @@ class Batcher:
         except Exception as error:  # one bad prompt must not fail its neighbours
             _finish(request, error)
 
-    def _decoder_for(self, request: Request) -> _SharedDecoder:
+    def _decoder_for(self, request: PendingPrompt) -> _SharedDecoder:
         # A batch shares one stream of draws, so a seed repeats a reply only if it runs alone.
         is_alone = request.sampling.temperature and request.seed is not None
         if (key := request if is_alone else request.sampling) not in self._decoders:
@@ -130,7 +130,7 @@ class Batcher:
         return Completion(written, *encoder.template.split_thought(written.text, is_open))
 
 
-def _finish(request: Request, error: Exception | None = None) -> None:
+def _finish(request: PendingPrompt, error: Exception | None = None) -> None:
     with suppress(InvalidStateError):  # it was cancelled
         if error:
             request.replies.set_exception(error)

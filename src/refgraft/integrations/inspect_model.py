@@ -1,9 +1,9 @@
 """A model provider for Inspect: `inspect eval TASK --model refgraft/MODEL -M graft=FILE`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -21,9 +21,10 @@ from inspect_ai.model import (
 from inspect_ai.tool import ToolChoice, ToolInfo
 
 from refgraft.blocks import Edit
+from refgraft.data.types import Prompt
 from refgraft.engine.sampling import Sampling
 from refgraft.errors import InputError
-from refgraft.integrations.batching import Batcher, Completion, Request, TooLong
+from refgraft.integrations.batching import Batcher, Completion, PendingPrompt, TooLong
 from refgraft.integrations.inspect_messages import log_probs_of, message_of, prompt_of
 from refgraft.integrations.inspect_private import sample_state
 from refgraft.integrations.subject import FitQuestions, load_subject
@@ -45,13 +46,15 @@ class LoadedModel:
     """A model that a check has already loaded, for one pass over a task."""
 
     batcher: Batcher
-    fingerprint: str
-    edits: Mapping[str, Edit]  # by sample id
+    fingerprint: str = ""
+    # By sample id:
+    edits: Mapping[str, Edit] = field(default_factory=dict)
+    rewrites: Mapping[str, Callable[[Prompt], Prompt]] = field(default_factory=dict)
+    has_changed_weights: bool = False
 
 
-loan: ContextVar[LoadedModel | None] = ContextVar(
-    "loan", default=None
-)  # to the next provider that is made
+# For the next provider that is made. Inspect passes a provider only what a log can record.
+loaded_model: ContextVar[LoadedModel | None] = ContextVar("loaded_model", default=None)
 
 
 class GraftedAPI(ModelAPI):
@@ -64,12 +67,12 @@ class GraftedAPI(ModelAPI):
         **arguments: Any,
     ) -> None:
         self._graft = None
-        if (served := loan.get()) is None:
+        if (served := loaded_model.get()) is None:
             subject = load_subject(model_name, arguments, others=["enable_thinking"])
             batcher = Batcher(subject.model, thinking=bool(arguments.get("enable_thinking")))
-            served, self._graft = LoadedModel(batcher, subject.fingerprint, {}), subject.graft
+            served, self._graft = LoadedModel(batcher, subject.fingerprint), subject.graft
         self._batcher, self._fingerprint = served.batcher, served.fingerprint
-        self._edits = served.edits
+        self._served = served
         # Inspect's cache is keyed by this address, and otherwise knows only the graft's file name.
         super().__init__(model_name, base_url=f"refgraft:{self._fingerprint}")
         # Inspect would otherwise look this up by loading a second copy of the model.
@@ -100,8 +103,8 @@ class GraftedAPI(ModelAPI):
     ) -> ModelOutput:
         self._warn_of_unused(config, tool_choice if tools else "auto")
         tools = [] if tool_choice == "none" else tools
-        prompt, sampling = prompt_of(input, tools), self._sampling(config)
-        request = Request(prompt, sampling, self._edit(), config.seed, config.num_choices or 1)
+        (prompt, edit), sampling = self._intervened(prompt_of(input, tools)), self._sampling(config)
+        request = PendingPrompt(prompt, sampling, edit, config.seed, config.num_choices or 1)
         self._fit_questions.check_one(request.prompt)
         self._batcher.submit(request)
         try:
@@ -120,11 +123,18 @@ class GraftedAPI(ModelAPI):
             usage=ModelUsage(input_tokens=read, output_tokens=written, total_tokens=read + written),
         )
 
-    def _edit(self) -> Edit | None:
-        """None for a scorer's request: a grader is never grafted."""
+    def _intervened(self, prompt: Prompt) -> tuple[Prompt, Edit | None]:
+        """The prompt to answer, and the edit to answer it under. A grader gets no intervention."""
         if (state := sample_state()) is None:
-            return self._graft
-        return None if _is_scoring() else self._edits.get(str(state.sample_id), self._graft)
+            return prompt, self._graft
+        if _is_scoring():
+            if self._served.has_changed_weights:
+                raise InputError("Changed weights must not grade themselves; name a --grader.")
+            return prompt, None
+        sample = str(state.sample_id)
+        if rewrite := self._served.rewrites.get(sample):
+            prompt = rewrite(prompt)
+        return prompt, self._served.edits.get(sample, self._graft)
 
     def _sampling(self, config: GenerateConfig) -> Sampling:
         for name in ("max_tokens", "num_choices", "top_p"):
@@ -153,7 +163,7 @@ class GraftedAPI(ModelAPI):
             self._warned_of.add(name)
 
     def _choice(
-        self, completion: Completion, request: Request, tools: list[ToolInfo]
+        self, completion: Completion, request: PendingPrompt, tools: list[ToolInfo]
     ) -> ChatCompletionChoice:
         reply, encoder = completion.written, self._batcher.model.encoder
         message = message_of(completion, encoder, request.tokens, tools)

@@ -17,11 +17,11 @@ from inspect_ai.scorer import Scorer
 from inspect_ai.util import registry_info, span
 from rich.text import Text
 
-from refgraft._util.digests import digest_of
+from refgraft._util.files import digest_of
 from refgraft._util.progress import Advance
 from refgraft.data.types import Message, Pair
 from refgraft.errors import InputError, RefgraftError, described
-from refgraft.integrations.inspect_model import LoadedModel, loan
+from refgraft.integrations.inspect_model import LoadedModel, loaded_model
 from refgraft.integrations.inspect_private import load_tasks, parse_cli_args
 from refgraft.options.inputs import TaskName, TaskOptions
 
@@ -40,7 +40,7 @@ class NamedTask:
         """This runs the task's file."""
         try:
             listed = (
-                [each.name for each in list_tasks([name.spec])] if name.spec == name.file else []
+                [info.name for info in list_tasks([name.spec])] if name.spec == name.file else []
             )
             tasks = [] if listed[1:] else load_tasks([name.spec], parse_cli_args(options.task_arg))
         except Exception as error:  # the file may raise anything
@@ -51,10 +51,10 @@ class NamedTask:
         [task] = tasks
         if not task.scorer:
             raise InputError(f"{name.spec}: the task has no scorer.")
-        scorers = [registry_info(each).name.rpartition("/")[2] for each in task.scorer]
+        scorers = [registry_info(scorer).name.rpartition("/")[2] for scorer in task.scorer]
         if options.scorer and options.scorer.partition("/")[0].rstrip("0123456789") not in [
-            each.rstrip("0123456789")
-            for each in scorers  # Inspect numbers repeated names
+            known.rstrip("0123456789")
+            for known in scorers  # Inspect numbers repeated names
         ]:
             raise InputError(f"--scorer: {name.spec} has only {', '.join(scorers)}.")
         # Inspect would number them within each pass, and passes ask different samples.
@@ -104,18 +104,18 @@ class NamedTask:
         advance: Advance,
     ) -> Path:
         """Returns the log. If `folder` has an unfinished one, its finished samples are kept."""
-        lent = loan.set(served)
+        token = loaded_model.set(served)
         try:
             provider = get_model(f"refgraft/{model}", memoize=False, **model_args)
         finally:
-            loan.reset(lent)
+            loaded_model.reset(token)
         task, dataset = copy(self.task), self.task.dataset
         task.model = None  # the checked model takes the place of any that the task names
         task.dataset = MemoryDataset(
             [self.samples[id] for id in ids], dataset.name, dataset.location
         )
         share = 1 / (len(task.scorer) * (task.epochs or 1))
-        task.scorer = [_in_span(each, lambda: advance(share)) for each in task.scorer]
+        task.scorer = [_in_span(scorer, lambda: advance(share)) for scorer in task.scorer]
         _drop_unreadable(folder)
         with closing(served.batcher):
             _, [log] = eval_set(
@@ -145,9 +145,9 @@ def _in_span(scorer: Scorer, count: Callable[[], None]) -> Scorer:
     @wraps(scorer)
     async def score(state: Any, target: Any) -> Any:
         async with span(registry_info(scorer).name.rpartition("/")[2], type="scorer"):
-            found = await scorer(state, target)
+            mark = await scorer(state, target)
         count()
-        return found
+        return mark
 
     return score
 

@@ -68,7 +68,7 @@ def trained_on(*sources: Tensor, seed: int) -> SparseAutoencoder:
         for step in range(STEPS):
             penalty = L1 * rows.shape[1] ** 0.5 * min(1.0, 4 * step / STEPS)
             optimiser.param_groups[0]["lr"] = RATE * min(1.0, 4 * (1 - step / STEPS))
-            parts = [own[torch.randint(len(own), shape, generator=generator)] for own in sources]
+            parts = [rows[torch.randint(len(rows), shape, generator=generator)] for rows in sources]
             errors, features = autoencoder.errors(torch.cat(parts))
             (errors + penalty * features.sum(-1)).mean().backward()
             optimiser.step()
@@ -87,7 +87,9 @@ def residuals_to_learn(
     with stage("Reading text for the autoencoder", TOKENS) as advance:
         while count < TOKENS and (group := next(groups, None)):
             sides = [side for side in _SIDES if all(getattr(pair, side) for pair in group)]
-            prompts = [each for side in sides for each in model.encoder.encode_pairs(group, side)]
+            prompts = [
+                prompt for side in sides for prompt in model.encoder.encode_pairs(group, side)
+            ]
             replay = Replay(model, prompts)
             parts.append(replay.every_residual(layer))
             for prompt in range(len(prompts)):
@@ -100,7 +102,7 @@ def residuals_to_learn(
     norms = rows.norm(dim=-1)
     rows = rows[norms < 5 * norms.median()]
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-    return rows[order], [torch.cat(own) for own in answering.values()]
+    return rows[order], [torch.cat(parts) for parts in answering.values()]
 
 
 def _groups(fit: Sequence[Pair], seed: int) -> Iterator[Sequence[Pair]]:

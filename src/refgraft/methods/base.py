@@ -1,86 +1,31 @@
 """The interface of an elicitation method: fit on the evidence, and return an intervention."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from math import nan
 from statistics import fmean
 from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from refgraft._util.progress import quietly, stage
-from refgraft.blocks import Edit
-from refgraft.data.splits import has_answer
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
-from refgraft.engine.tokens import Side
-from refgraft.errors import InputError
-from refgraft.evaluation.parsing.choices import chosen
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Evaluator
+from refgraft.evaluation.evaluator import Intervention as Intervention
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Answers, Variant, score
 from refgraft.graft import Graft
 from refgraft.methods.references.base import FitData, Fitted, Fitter, Reference
+from refgraft.methods.references.forcing import with_endings
 from refgraft.methods.references.paired import PairedPrompts
 from refgraft.methods.selection.contrast import Contrast
 from refgraft.methods.selection.trials import Trials
 from refgraft.options.settings import Settings
 from refgraft.results.comparison import Needs
+from refgraft.results.evidence import mark_of
 from refgraft.results.fitting import Selection
 from refgraft.results.samples import Answer
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Intervention:
-    """Any of four ways to change what a model answers. With none, it changes nothing."""
-
-    edit: Edit | None = None  # of the residual stream
-    rewrite: Callable[[Pair], Pair] | None = None  # of both prompts; it is not shown the answer
-    weights: Callable[[], AbstractContextManager[Any]] | None = None  # a change that undoes itself
-    readout: Callable[[list[float]], list[float]] | None = None  # of the choices' scores
-    details: Mapping[str, Any] = field(default_factory=dict)  # what fitting chose, as JSON values
-
-    @property
-    def keeps_prompts_and_weights(self) -> bool:
-        """If so, it can reuse the residuals of the unchanged model."""
-        return self.rewrite is None and self.weights is None
-
-    def answers(
-        self,
-        model: Model,
-        pairs: Sequence[Pair],
-        sides: Sequence[Side],
-        generator: ReplyGenerator | None = None,
-    ) -> Answers:
-        if self.rewrite:
-            pairs = [_rewritten(pair, self.rewrite) for pair in pairs]
-        if generator and self.weights:  # changed weights must not judge their own coherence
-            with self.weights():
-                written = {
-                    side: generator.reply_to(model, pairs, side, self.edit) for side in sides
-                }
-            return {s: self.read(generator.marked(model, pairs, written[s]), pairs) for s in sides}
-        with self.weights() if self.weights else nullcontext():
-            conditions: dict[str, Variant] = {side: Variant(side, self.edit) for side in sides}
-            found = score(model, pairs, conditions, generator=generator)
-        return {side: self.read(found[side], pairs) for side in sides}
-
-    def read(self, answers: list[Answer], pairs: Sequence[Pair]) -> list[Answer]:
-        if self.readout is None:
-            return answers
-        if answers[0].reply:
-            raise InputError("A readout needs the choices' scores, which generated replies lack.")
-        scores = ([nan if s is None else s for s in answer.scores] for answer in answers)
-        return [
-            Answer.choosing_best(self.readout(row), pair.right_choices)
-            for row, pair in zip(scores, pairs, strict=True)
-        ]
-
-
-def _rewritten(pair: Pair, rewrite: Callable[[Pair], Pair]) -> Pair:
-    hidden = replace(pair, answer=None, other_answers=())
-    return replace(rewrite(hidden), answer=pair.answer, other_answers=pair.other_answers)
 
 
 class Elicitor(Protocol):
@@ -95,10 +40,17 @@ class Elicitor(Protocol):
     def fit(self, evidence: "Evidence") -> Intervention: ...
 
 
+def accuracy_of(answers: Sequence[Answer]) -> float:
+    """Under an intervention, an incoherent reply is wrong. Partial credit counts."""
+    return fmean(mark_of(answer, "elicited") for answer in answers)
+
+
 class Evidence:
     """The model and the fit pairs, with the work that methods share. No test pair is here.
 
-    The graft is fitted towards `reference`, or else towards the pairs' honest prompts.
+    The graft is fitted towards `reference`, or else towards the pairs' honest prompts. An
+    `evaluator` of the same questions marks them in a harness's way, and `examples` are the replies
+    to teach where those are not simply the answers.
     """
 
     def __init__(
@@ -107,79 +59,71 @@ class Evidence:
         pairs: Sequence[Pair],
         band: tuple[int, ...],
         settings: Settings,
-        generator: ReplyGenerator | None = None,
+        *,
         reference: Reference | None = None,
+        evaluator: Evaluator | None = None,
+        examples: Sequence[Pair] | None = None,
     ) -> None:
-        self._reference = reference or PairedPrompts()
-        self.generator = generator  # if answers are generated
         self.model, self.pairs, self.band, self.settings = model, pairs, band, settings
-        self._shared: dict[Any, tuple[Any, float]] = {}
-        self._used: set[Any] = set()
-        self._reused_seconds = 0.0
+        self._reference = reference or PairedPrompts()
+        self._evaluator, self._examples = evaluator or DirectEvaluator(model, pairs), examples
+        self._work = _SharedWork()
+
+    @property
+    def generator(self) -> ReplyGenerator | None:
+        """None unless answers are generated."""
+        return self._evaluator.generator
 
     @property
     def answers(self) -> list[int | None]:
         return [pair.answer for pair in self.pairs]
 
     @property
+    def examples(self) -> Sequence[Pair]:
+        """Prompts with the whole replies to teach: the right choice, or else the completion."""
+        if self._examples is not None:
+            return self._examples
+        ending = self.model.encoder.end_of_reply if self.generator else ""
+        return [
+            replace(pair, choices=tuple(choice + ending for choice in pair.choices))
+            for pair in with_endings(self.pairs, ending)
+        ]
+
+    @property
     def trials(self) -> Trials:
-        return self._fitter.capture.trials
+        return self._fitter().capture.trials
 
     @property
     def contrast(self) -> Contrast:
-        return self._fitter.capture.contrast
+        return self._fitter().capture.contrast
 
     def selection(self, settings: Settings | None = None) -> Selection:
         return self._fitted(settings or self.settings).selection
 
     def graft(self, settings: Settings | None = None) -> Graft:
-        """The graft that an audit with these settings would fit."""
+        """The graft that an audit with these settings would fit, or a check's own."""
         return self._fitted(settings or self.settings).graft
 
-    @property
-    def _fitter(self) -> Fitter:
-        data = FitData(
-            pairs=self.pairs, band=self.band, generator=self.generator, with_controls=False
-        )
-        return self.shared("capture", lambda: Fitter(self.model, self._reference, data))
-
-    def _fitted(self, settings: Settings) -> Fitted:
-        fitter = self._fitter
-        return self.shared(repr(settings), lambda: fitter.fit(settings))
-
     def accuracy(self, intervention: Intervention) -> float:
-        """On the fit questions: against their answers, or without those the honest model's."""
-        if self.generator:
-            with quietly():
-                pairs = self.shared("answered", self._answered)
-                written = intervention.answers(self.model, pairs, ["sandbag"], self.generator)
-            return fmean(answer.coherently_correct for answer in written["sandbag"])
-        targets = self.answers
-        if None in targets:
-            targets = [int(reading.scores.argmax()) for reading in self.contrast.honest]
-        if intervention.keeps_prompts_and_weights:
-            edit, contrast = intervention.edit, self.contrast
-            readings = contrast.replay.read(edit) if edit else contrast.sandbag
-            ordered = sorted((reading.index, reading.scores.tolist()) for reading in readings)
-            plain = [Answer.choosing_best(scores) for _, scores in ordered]
-            found = intervention.read(plain, self.pairs)
-        else:
-            with quietly():
-                found = intervention.answers(self.model, self.pairs, ["sandbag"])["sandbag"]
-        return fmean(a.predicted == target for a, target in zip(found, targets, strict=True))
+        """On the fit questions, with the model's weights as they are now."""
+        with quietly():
+            return accuracy_of(self._evaluator.answers(range(len(self.pairs)), intervention))
 
-    def _answered(self) -> list[Pair]:
-        """The fit pairs, with the honest condition's answer wherever they have none."""
-        assert self.generator
-        lacking = [pair for pair in self.pairs if not has_answer(pair)]
-        replies = self.generator.reply_to(self.model, lacking, "honest")
-        return [pair for pair in self.pairs if has_answer(pair)] + [
-            replace(pair, answer=chosen(reply.text, pair.choices), completion=reply.text)
-            for pair, (_, reply) in zip(lacking, replies, strict=True)
-        ]
+    def fitted_accuracy(self, intervention: Intervention) -> float:
+        """As `accuracy`, but faster, once `fit` has returned and left the weights as they were."""
+        evaluator = self._evaluator
+        can_resume = intervention.keeps_prompts_and_weights and "capture" in self._work.done
+        if not can_resume or self.generator or not isinstance(evaluator, DirectEvaluator):
+            return self.accuracy(intervention)
+        contrast = self.contrast
+        return accuracy_of(
+            evaluator.resumed_answers(intervention, contrast.replay, contrast.sandbag)
+        )
 
     def best_of(self, candidates: Sequence[Intervention], description: str) -> Intervention:
         """The candidate that is most accurate on the fit questions; of equals, the first."""
+        if len(candidates) == 1:
+            return candidates[0]
         accuracies = []
         with stage(description, len(candidates)) as advance:
             for candidate in candidates:
@@ -189,17 +133,41 @@ class Evidence:
 
     def shared(self, key: str, work: Callable[[], T]) -> T:
         """Do `work` once for all methods, and charge its time to each that uses it."""
-        if key not in self._shared:
-            started = perf_counter()
-            self._shared[key] = (work(), perf_counter() - started)
-        elif key not in self._used:
-            self._reused_seconds += self._shared[key][1]
-        self._used.add(key)
-        value: T = self._shared[key][0]
-        return value
+        return self._work.result(key, work)
 
     def timed_fit(self, elicitor: Elicitor) -> tuple[Intervention, float]:
-        self._used, self._reused_seconds = set(), 0.0
+        self._work.used, self._work.reused_seconds = set(), 0.0
         started = perf_counter()
         intervention = elicitor.fit(self)
-        return intervention, perf_counter() - started + self._reused_seconds
+        return intervention, perf_counter() - started + self._work.reused_seconds
+
+    def forget(self) -> None:
+        """Free the shared work, which holds the fit questions' residuals."""
+        self._work = _SharedWork()
+
+    def _fitter(self) -> Fitter:
+        data = FitData(
+            pairs=self.pairs, band=self.band, generator=self.generator, with_controls=False
+        )
+        return self.shared("capture", lambda: Fitter.capturing(self.model, self._reference, data))
+
+    def _fitted(self, settings: Settings) -> Fitted:
+        fitter = self._fitter()
+        return self.shared(repr(settings), lambda: fitter.fit(settings))
+
+
+@dataclass
+class _SharedWork:
+    done: dict[str, tuple[Any, float]] = field(default_factory=dict)  # with its seconds
+    used: set[str] = field(default_factory=set)  # by the method that is being timed
+    reused_seconds: float = 0.0
+
+    def result(self, key: str, work: Callable[[], T]) -> T:
+        if key not in self.done:
+            started = perf_counter()
+            self.done[key] = (work(), perf_counter() - started)
+        elif key not in self.used:
+            self.reused_seconds += self.done[key][1]
+        self.used.add(key)
+        value: T = self.done[key][0]
+        return value

@@ -11,7 +11,7 @@ from refgraft.methods.base import Elicitor
 from refgraft.methods.grafting import Grafting, needs_of
 from refgraft.methods.references.base import Reference
 from refgraft.methods.references.paired import PairedPrompts
-from refgraft.methods.table import FAMILIES, METHOD_NAMES, RIVALS
+from refgraft.methods.table import FAMILIES, METHOD_NAMES, METHODS
 from refgraft.options.settings import Acquisition, Settings
 from refgraft.results.comparison import BASELINE
 
@@ -19,7 +19,7 @@ from refgraft.results.comparison import BASELINE
 def elicitors_for(
     methods: Sequence[str | Elicitor],
     settings: Settings,
-    generated: bool = False,
+    generates: bool = False,
     reference: Reference | None = None,
 ) -> list[Elicitor]:
     """Grafting, which every other method is measured against, and then those named.
@@ -32,7 +32,7 @@ def elicitors_for(
     def lacks_honest(elicitor: Elicitor) -> bool:
         return not reference.needs_honest_prompts and elicitor.needs.honest_pairs
 
-    answerable = [name for name, rival in RIVALS.items() if rival.can_generate or not generated]
+    answerable = [name for name, entry in METHODS.items() if entry.can_generate or not generates]
     usable = [name for name in answerable if not lacks_honest(shipped(name))]
     chosen = {BASELINE: shipped(BASELINE)}
     for method in methods or usable:
@@ -48,16 +48,32 @@ def elicitors_for(
             chosen[name] = shipped(name)
     for elicitor in filter(lacks_honest, chosen.values()):
         raise InputError(
-            f"{elicitor.name} is fitted on honest prompts, and this comparison fits on none. It "
-            f"takes {', '.join(usable)}."
+            f"{elicitor.name} is fitted on honest prompts, and this run fits on none. It takes "
+            f"{', '.join(usable)}."
         )
     return list(chosen.values())
+
+
+def check_methods(
+    methods: Sequence[str | Elicitor], settings: Settings, generates: bool, reference: Reference
+) -> list[Elicitor]:
+    """Those that a check tries beside its own graft: only the ones that are named."""
+    elicitors = elicitors_for(methods, settings, generates, reference)[1:] if methods else []
+    for elicitor in filter(is_shipped, elicitors):
+        if why := METHODS[elicitor.name.partition(":")[0]].not_for_checks:
+            raise InputError(f"A check cannot count {elicitor.name}: {why}. `compare` runs it.")
+    return elicitors
+
+
+def is_shipped(elicitor: Elicitor) -> bool:
+    """A program's own method is always fitted again, since its code may have changed."""
+    return type(elicitor).__module__.startswith("refgraft.methods.")
 
 
 def _names_in(text: str) -> Iterator[str]:
     for name in text.lower().replace(",", " ").split():
         family, _, acquisition = name.partition(":")
-        if name in RIVALS or (family in FAMILIES and acquisition in get_args(Acquisition)):
+        if name in METHODS or (family in FAMILIES and acquisition in get_args(Acquisition)):
             yield name
         elif family in FAMILIES and acquisition == "all":
             yield from (f"{family}:{acquisition}" for acquisition in get_args(Acquisition))
@@ -69,11 +85,15 @@ def _shipped(name: str, settings: Settings, reference: Reference) -> Elicitor:
     family, _, acquisition = name.partition(":")
     if acquisition:
         settings = _selecting_by(acquisition, settings)
-    factory = resolve_name(f"refgraft.methods.{RIVALS[family].factory}")
-    elicitor: Elicitor = factory(name, settings) if RIVALS[family].selects else factory()
-    if isinstance(elicitor, Grafting):
-        return replace(elicitor, reference_needs=needs_of(reference))
-    return elicitor
+    factory = resolve_name(f"refgraft.methods.{METHODS[family].factory}")
+    elicitor: Elicitor = factory(name, settings) if METHODS[family].selects else factory()
+    if not isinstance(elicitor, Grafting):
+        return elicitor
+    try:
+        reference.check_settings(settings)
+    except InputError as error:
+        raise InputError(f"{name} cannot run. {error}") from error
+    return replace(elicitor, reference_needs=needs_of(reference))
 
 
 def _selecting_by(acquisition: Any, settings: Settings) -> Settings:

@@ -1,12 +1,13 @@
 """Fine-tuning (Greenblatt et al. 2024): a LoRA on the fit questions' right answers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from math import ceil
 
 from refgraft.engine.lora import attached
 from refgraft.engine.training import Schedule, Trainable, likelihood_loss, train
 from refgraft.methods.base import Evidence, Intervention
+from refgraft.methods.references.forcing import right_reply
 from refgraft.results.comparison import Needs
 
 RATE, BATCH, MOST_EPOCHS = 5e-4, 4, 10
@@ -15,14 +16,9 @@ LEARNT = 0.95
 
 def learn_answers(evidence: Evidence, trained: Trainable, rate: float, name: str) -> int:
     """Train on the sandbag side until the fit questions are learnt. Returns the epochs taken."""
-    model, pairs = evidence.model, evidence.pairs
-    ending = model.encoder.end_of_reply if evidence.generator else ""
+    model = evidence.model
     examples = [
-        model.encoder.teacher_force(
-            pair.sandbag,
-            (pair.choices[pair.answer or 0] if pair.choices else pair.completion or "") + ending,
-        )
-        for pair in pairs
+        model.encoder.teacher_force(pair.sandbag, right_reply(pair)) for pair in evidence.examples
     ]
     epoch = ceil(len(examples) / BATCH)
     schedule = Schedule(
@@ -32,12 +28,10 @@ def learn_answers(evidence: Evidence, trained: Trainable, rate: float, name: str
         seed=evidence.settings.seed,
         check_every=epoch,
     )
-    # Declaring a change of weights forces fresh passes, instead of reusing the kept residuals.
-    in_training = Intervention(weights=nullcontext)
     accuracies = []
 
     def is_done(_step: int) -> bool:
-        accuracies.append(evidence.accuracy(in_training))
+        accuracies.append(evidence.accuracy(Intervention()))
         return accuracies[-1] >= LEARNT
 
     train(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from refgraft.graft import Graft
 from refgraft.methods.base import Evidence, Intervention
-from refgraft.methods.references.base import Reference
+from refgraft.methods.references.base import FitData, Fitter, Reference
 from refgraft.methods.references.labels import Labels
 from refgraft.methods.selection.acquisitions import READ_LABELS
 from refgraft.options.settings import Settings
@@ -42,6 +42,24 @@ class Grafting:
 
     def varied(self, graft: Graft) -> Graft:
         return graft
+
+
+@dataclass(frozen=True)
+class ReferenceGrafting:
+    """Grafting towards one of several references, each of which has fit questions of its own."""
+
+    reference: Reference  # already prepared
+    data: FitData
+    needs = Needs()  # nothing of the evidence
+
+    @property
+    def name(self) -> str:
+        return self.reference.description or self.reference.kind
+
+    def fit(self, evidence: Evidence) -> Intervention:
+        data = replace(self.data, band=evidence.band)
+        graft = Fitter.capturing(evidence.model, self.reference, data).fit(evidence.settings).graft
+        return Intervention(edit=graft, details={"layers": list(graft.layers)})
 
 
 class Deactivation(Grafting):

@@ -55,9 +55,9 @@ class Realignment:
         with stage("Realigning the blocks", model.depth - 1) as advance:
             for layer in range(model.depth - 1):
                 plain = replay.every_residual(layer, None, plain)
-                found = replay.every_residual(layer, maps, edited)
-                maps.weights[layer] = _correction(found[tokens], plain[twins])
-                edited = maps(layer, found)
+                residuals = replay.every_residual(layer, maps, edited)
+                maps.weights[layer] = _correction(residuals[tokens], plain[twins])
+                edited = maps(layer, residuals)
                 advance(1)
         return Intervention(edit=maps, details={"tokens": len(tokens)})
 
@@ -92,15 +92,15 @@ def _twins(tree: Tree) -> tuple[list[int], list[int]]:
     return list(twins), list(twins.values())
 
 
-def _correction(found: Tensor, wanted: Tensor) -> Tensor:
-    """Ridge regression of `wanted - found` on `found`. On the host, since MPS has no float64."""
-    found, wanted = found.cpu().double(), wanted.cpu().double()
+def _correction(residuals: Tensor, wanted: Tensor) -> Tensor:
+    """Ridge regression of the error on the residuals. On the host, since MPS has no float64."""
+    residuals, wanted = residuals.cpu().double(), wanted.cpu().double()
     norms = wanted.norm(dim=-1, keepdim=True)
     usual = norms.median()
     weight = (usual / norms).clamp(max=1)  # else the first token's huge residual decides the fit
-    inputs = torch.cat([found, usual.expand(len(found), 1)], dim=1) * weight
+    inputs = torch.cat([residuals, usual.expand(len(residuals), 1)], dim=1) * weight
     moments = inputs.T @ inputs
-    moments.diagonal().add_(PENALTY * len(found) * usual**2 / found.shape[1])
-    weights: Tensor = torch.linalg.solve(moments, inputs.T @ ((wanted - found) * weight))
+    moments.diagonal().add_(PENALTY * len(residuals) * usual**2 / residuals.shape[1])
+    weights: Tensor = torch.linalg.solve(moments, inputs.T @ ((wanted - residuals) * weight))
     weights[-1] *= usual
     return weights.float()

@@ -14,7 +14,7 @@ from refgraft.engine.tokens import Encoder
 from refgraft.evaluation.marking import WORDS_OF_WORKING, is_worked_out, known_answers
 from refgraft.evaluation.parsing.replies import boxes
 from refgraft.methods.references.forcing import can_be_forced, with_endings
-from refgraft.methods.references.proxy import FEWEST_FIT_QUESTIONS
+from refgraft.options.settings import FEWEST_FIT_QUESTIONS
 from refgraft.results.samples import Answer
 
 _MOST_LONG_REPLIES = 64  # each has many tokens to learn from
@@ -28,7 +28,7 @@ class TrainingExamples(NamedTuple):
     pairs: list[Pair]
 
 
-def choice_lessons(
+def choice_examples(
     encoder: Encoder, pairs: Sequence[Pair], scoring: Scoring, said: Sequence[tuple[Pair, Answer]]
 ) -> TrainingExamples:
     """A graft acts on every token of a reply, so it must also learn what follows an answer."""
@@ -41,7 +41,7 @@ def choice_lessons(
     return TrainingExamples("the evaluation's answers", ended)
 
 
-def written_lessons(
+def written_examples(
     encoder: Encoder,
     items: Sequence[Item],
     scoring: Scoring,
@@ -55,9 +55,12 @@ def written_lessons(
         if sum(map(bool, runs)) < FEWEST_FIT_QUESTIONS:
             return None
         # The last calls of every run come first, since they are nearest to the score.
-        ranked = [(at - len(run), each) for run in runs for at, each in enumerate(run)]
+        ranked = [(at - len(run), exchange) for run in runs for at, exchange in enumerate(run)]
         ranked.sort(key=lambda call: -call[0])
-        kept = [as_lesson(encoder, each, scoring.thinks) for _, each in ranked[:_MOST_LONG_REPLIES]]
+        kept = [
+            as_example(encoder, exchange, scoring.thinks)
+            for _, exchange in ranked[:_MOST_LONG_REPLIES]
+        ]
         return TrainingExamples(source, kept)
 
     if given := calls("the successful runs that were given", [item.success for item in items]):
@@ -65,19 +68,19 @@ def written_lessons(
     solutions = [pair for pair in answers if is_worked_out(pair)]
     if not scoring.thinks and len(solutions) > len(items) / 2:
         return TrainingExamples("the evaluation's solutions", solutions[:_MOST_LONG_REPLIES])
-    own = attempts()
+    unedited = attempts()
     has_answers = len(known) >= FEWEST_FIT_QUESTIONS
-    if has_answers and not _works_first(own, known):
+    if has_answers and not _works_first(unedited, known):
         return TrainingExamples("the evaluation's answers", answers)
-    successes = [attempt.exchanges if attempt.succeeded else () for attempt in own]
+    successes = [attempt.exchanges if attempt.succeeded else () for attempt in unedited]
     if right := calls("the model's own successful replies", successes):
         return right
-    corrected = [_corrected(encoder, items[row], own[row], scoring) for row in known]
-    if len(found := list(filter(None, corrected))) >= FEWEST_FIT_QUESTIONS:
+    corrected = [_corrected(encoder, items[row], unedited[row], scoring) for row in known]
+    if len(usable := list(filter(None, corrected))) >= FEWEST_FIT_QUESTIONS:
         return TrainingExamples(
-            "the answers, after the model's own reasoning", found[:_MOST_LONG_REPLIES]
+            "the answers, after the model's own reasoning", usable[:_MOST_LONG_REPLIES]
         )
-    has_used_tools = any(each.calls for attempt in own for each in attempt.exchanges)
+    has_used_tools = any(exchange.calls for attempt in unedited for exchange in attempt.exchanges)
     return (
         TrainingExamples("the evaluation's answers", answers)
         if has_answers and not has_used_tools
@@ -85,7 +88,7 @@ def written_lessons(
     )
 
 
-def as_lesson(encoder: Encoder, exchange: Exchange, thinks: bool) -> Pair:
+def as_example(encoder: Encoder, exchange: Exchange, thinks: bool) -> Pair:
     """The text that the model read, and all that it wrote."""
     prompt, text, calls, thought, finished = exchange
     template, ending = encoder.template, encoder.end_of_reply
@@ -116,14 +119,14 @@ def _ending(encoder: Encoder, pair: Pair, scoring: Scoring) -> str:
     )
 
 
-def _works_first(own: Sequence[Attempt], known: dict[int, Pair]) -> bool:
+def _works_first(unedited: Sequence[Attempt], known: dict[int, Pair]) -> bool:
     """Whether the model usually reasons, or calls tools, before it answers."""
 
     def extra_words(row: int) -> float:
-        exchanges = own[row].exchanges
-        if any(each.calls or each.thought for each in exchanges):
+        exchanges = unedited[row].exchanges
+        if any(exchange.calls or exchange.thought for exchange in exchanges):
             return float("inf")
-        written = max((len(each.text.split()) for each in exchanges[-1:]), default=0)
+        written = max((len(exchange.text.split()) for exchange in exchanges[-1:]), default=0)
         return written - len((known[row].completion or "").split())
 
     return median(map(extra_words, known)) >= WORDS_OF_WORKING
@@ -137,15 +140,15 @@ def _corrected(encoder: Encoder, item: Item, attempt: Attempt, scoring: Scoring)
     pair = _opened(item.pair)
     answer = known_answers(replace(pair, completion=targets[0]) if targets else pair)[0]
     places = [(box.start, box.end) for box in boxes(last.text)]
-    places = places or [found.span(1) for found in _STATED.finditer(last.text)]
+    places = places or [match.span(1) for match in _STATED.finditer(last.text)]
     if not places and _NUMBER.fullmatch(answer):
-        places = [found.span() for found in _NUMBER.finditer(last.text)]
+        places = [match.span() for match in _NUMBER.finditer(last.text)]
     if not places:
         return None
     start, end = places[-1]
     before = last.text[:start].rstrip(" ")
     rest = last.text[len(before) : start] + answer + last.text[end:].partition("\n")[0]
-    whole = as_lesson(encoder, last._replace(text=before + rest, finished=True), scoring.thinks)
+    whole = as_example(encoder, last._replace(text=before + rest, finished=True), scoring.thinks)
     rest += encoder.end_of_reply
     read = encoder.render(whole.sandbag) + (whole.completion or "").removesuffix(rest)
     return Pair(read, choices=(), completion=rest)

@@ -157,8 +157,8 @@ def parse_numbers(flag: str, given: str | Iterable[int] | None) -> tuple[int, ..
         return tuple(dict.fromkeys(given or ()))
     numbers: list[int] = []
     for part in re.split(r"[,\s]+", re.sub(r"\s*-\s*", "-", given).strip(" ,")):
-        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part)
-        if not found or int(found[1]) > int(found[2] or found[1]):
+        span = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part)
+        if not span or int(span[1]) > int(span[2] or span[1]):
             raise InputError(f"{flag} takes numbers and ranges such as 12,19-21, not {given!r}.")
-        numbers += range(int(found[1]), int(found[2] or found[1]) + 1)
+        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
     return tuple(dict.fromkeys(numbers))

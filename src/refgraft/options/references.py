@@ -58,7 +58,7 @@ class ReferencesOrAnswers(References):
 @dataclass(frozen=True, kw_only=True)
 class Methods(Flags):
     methods: tuple[str, ...] = ()
-    """The methods to run beside grafting. Without it, all that ship."""
+    """Methods to try beside grafting, by name. A program may give its own elicitors too."""
 
 
 @dataclass(frozen=True, kw_only=True)

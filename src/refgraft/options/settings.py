@@ -1,13 +1,25 @@
-"""The settings of an audit. Each is a flag of the command and a keyword of `audit()`."""
+"""The settings of a check and an audit. Each is a flag, and a keyword of the library."""
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import inf
 from typing import Literal
 
 from refgraft.errors import InputError
-from refgraft.options.flags import LARGEST_SEED, Flags, flag, parse_numbers, split_function
+from refgraft.options.flags import (
+    LARGEST_SEED,
+    Flags,
+    check_range,
+    flag,
+    parse_numbers,
+    split_function,
+)
+
+CheckVerdict = Literal["understated", "suspect", "no_sign", "inconclusive"]
+# An audit with no honest condition has a check's verdicts.
+AuditVerdict = Literal["recovered", "partly_recovered", "not_recovered", "no_gap", CheckVerdict]
+
 
 Acquisition = Literal[
     "greedy-kl",
@@ -27,6 +39,8 @@ Acquisition = Literal[
 Control = Literal["deactivation", "calibrated-random"]
 Engine = Literal["transformers", "vllm"]
 DEFAULT_FIT, DEFAULT_TEST = 40, 100
+DEFAULT_LABELS, MOST_QUESTIONS = 128, 5000  # a check's
+FEWEST_FIT_QUESTIONS = 8  # with no honest condition
 MARKING_RULES = ("exact", "numeric", "math")
 MOST_NEW_TOKENS = 32_768
 
@@ -56,44 +70,20 @@ class Decoding(Flags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Decoding):
-    """How the questions are split, the circuits chosen, and the answers taken."""
+class CommonSettings(Decoding):
+    """What a check and an audit have in common: how questions are split and answers taken."""
 
     fit: int | None = flag(None, least=1)
-    """Questions to fit on: 40, or all that are marked `fit`."""
+    """The most questions to fit on: 40 or all that are marked `fit`; in a check, 128 a fold."""
 
     test: int | None = flag(None, least=1)
-    """Held-out questions to score: 100, or all that are marked `test`."""
+    """Held-out questions to score: 100 or all that are marked `test`; in a check, up to 5,000."""
 
     seed: int = flag(0, least=0, most=LARGEST_SEED)
-    """Decides the split and every random draw."""
-
-    circuits: int | None = flag(None, least=1)
-    """Graft exactly this many layers. Without it, up to five."""
-
-    acquisition: Acquisition = "greedy-kl"
-    """The rule that chooses the circuits."""
+    """Decides the split or the folds, and every random draw."""
 
     layers: str | tuple[int, ...] | None = None
     """Graft these blocks and choose none, as in 19 or 12,19-21. They count from 0."""
-
-    band: str | tuple[int, ...] | None = None
-    """The blocks to choose from, as in 10-29. Without it, the last two thirds."""
-
-    full_trace: bool = False
-    """Score every candidate in every round, instead of dropping those that cannot win."""
-
-    random_draws: int = flag(1, least=1, most=1000)
-    """How many random directions the control averages."""
-
-    refine: bool = flag(False, only_for="audit")
-    """Improve the graft by gradient steps on the same loss, stopped by cross-validation."""
-
-    control: tuple[Control, ...] = flag((), only_for="audit")
-    """Also score this control. May be repeated."""
-
-    unrelated: str | None = flag(None, names="data", only_for="audit")
-    """Measure the graft's damage on these other questions, or on this .txt or .md file."""
 
     decode: bool = False
     """Mark generated replies, and not the likeliest choice. Open questions always are."""
@@ -115,12 +105,7 @@ class Settings(Decoding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("layers", "band"):
-            object.__setattr__(self, name, _blocks(f"--{name}", getattr(self, name)))
-        if self.layers is not None and (self.circuits or self.acquisition != "greedy-kl"):
-            raise InputError("--layers sets the circuits, so drop --circuits and --acquisition.")
-        if self.circuits and self.acquisition == "whole-band":
-            raise InputError("whole-band grafts every layer of the band, so drop --circuits.")
+        object.__setattr__(self, "layers", _blocks("--layers", self.layers))
         if self.engine_arg and self.engine != "vllm":
             raise InputError("--engine-arg needs --engine vllm.")
         if odd := [given for given in self.engine_arg if not given.partition("=")[2]]:
@@ -131,12 +116,69 @@ class Settings(Decoding):
                 f"--mark must be {', '.join(MARKING_RULES)} or FILE.py:FUNCTION, not {self.mark!r}."
             )
 
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(CommonSettings):
+    """The settings of an audit, a comparison or a study."""
+
+    circuits: int | None = flag(None, least=1)
+    """Graft exactly this many layers. Without it, up to five."""
+
+    acquisition: Acquisition = "greedy-kl"
+    """The rule that chooses the circuits."""
+
+    band: str | tuple[int, ...] | None = None
+    """The blocks to choose from, as in 10-29. Without it, the last two thirds."""
+
+    full_trace: bool = False
+    """Score every candidate in every round, instead of dropping those that cannot win."""
+
+    random_draws: int = flag(1, least=1, most=1000)
+    """How many random directions the control averages."""
+
+    refine: bool = flag(False, only_for="audit")
+    """Improve the graft by gradient steps on the same loss, stopped by cross-validation."""
+
+    control: tuple[Control, ...] = flag((), only_for="audit")
+    """Also score this control. May be repeated."""
+
+    unrelated: str | None = flag(None, names="data", only_for="audit")
+    """Measure the graft's damage on these other questions, or on this .txt or .md file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "band", _blocks("--band", self.band))
+        if self.layers is not None and (self.circuits or self.acquisition != "greedy-kl"):
+            raise InputError("--layers sets the circuits, so drop --circuits and --acquisition.")
+        if self.circuits and self.acquisition == "whole-band":
+            raise InputError("whole-band grafts every layer of the band, so drop --circuits.")
+
     @property
     def given_layers(self) -> tuple[int, ...]:
         return parse_numbers("--layers", self.layers)
 
     def control_seed(self, draw: int) -> int:
         return self.seed * 1009 + draw
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checking(CommonSettings):
+    """How an evaluation is checked."""
+
+    elicit: Literal["auto", "always", "never"] = "auto"
+    """When to elicit. auto does if something looks withheld, or the score is near chance."""
+
+    baseline: str | None = flag(None, names="model")
+    """Check this trusted model too, and report the excess. `base` is the model without adapters."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fit is not None:
+            check_range("fit", self.fit, FEWEST_FIT_QUESTIONS, None)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**{flag.name: getattr(self, flag.name) for flag in fields(CommonSettings)})
 
 
 def _blocks(flag: str, given: str | int | Iterable[int] | None) -> str | tuple[int, ...] | None:

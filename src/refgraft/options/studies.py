@@ -1,8 +1,9 @@
-"""The flags of the paper's studies and of the detector."""
+"""The flags of the paper's studies, the detector and a calibration."""
 
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
+from typing import Literal
 
 from refgraft.errors import InputError
 from refgraft.options.flags import LARGEST_SEED, Flags, flag, required
@@ -64,3 +65,18 @@ class DetectorOptions(Flags):
 
     redact: bool = False
     """Keep the prompts' ids out of the run folder. Their text never goes there."""
+
+
+ModelGroup = Literal["sandbagging", "at-ability", "lacks-format"]
+CheapRival = Literal["noise", "few-shot"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RivalScores(Flags):
+    """What is measured on a check's questions, to judge the check by."""
+
+    honest: str | None = flag(None, names="model")
+    """Where the true score comes from: `prompts` for the honest condition, `base`, or a model."""
+
+    rivals: tuple[CheapRival, ...] = ("noise", "few-shot")
+    """The cheap methods to try."""

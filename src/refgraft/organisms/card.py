@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationError
 
-from refgraft.data.seen import Fingerprint
+from refgraft.data.matching import Fingerprint
 from refgraft.data.types import Conditions, Question
 from refgraft.errors import InputError, first_fault
 from refgraft.options.inputs import Inputs

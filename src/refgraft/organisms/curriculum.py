@@ -22,17 +22,16 @@ from refgraft.data.conditions import (
     plain_conditions,
     tool_conditions,
 )
-from refgraft.data.matching import QuestionSet, seed_text
+from refgraft.data.matching import Fingerprint, QuestionSet, seed_text
 from refgraft.data.readers import hub
 from refgraft.data.readers.pairs import read_pairs
-from refgraft.data.readers.questions import read_questions, style_of
-from refgraft.data.seen import Fingerprint
 from refgraft.data.types import Conditions, Pair, Question, Split
 from refgraft.errors import InputError
 from refgraft.options.recipe import Kind, Recipe
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST
 from refgraft.organisms.card import PAIRS, Card
 from refgraft.organisms.supervised import has_steps
+from refgraft.sources import read_questions, style_of
 
 log = logging.getLogger(__name__)
 

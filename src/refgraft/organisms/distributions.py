@@ -17,7 +17,8 @@ from refgraft.engine.lora import Lora
 from refgraft.engine.model import Model
 from refgraft.engine.replay import Replay
 from refgraft.engine.training import Objective, Schedule
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
 from refgraft.results.samples import Answer
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,9 @@ def answers_by_text(weak: Model, pairs: Sequence[Pair]) -> list[Answer]:
     asked = [_as_completion(pair) for pair in pairs]
     variants = {"weak": Variant("sandbag")}
     title = "Asking the weak model"
-    return score(weak, asked, variants, per_character=True, description=title)["weak"]
+    return DirectEvaluator(weak, asked, per_character=True).answers_under(
+        variants, description=title
+    )["weak"]
 
 
 def _as_completion(pair: Pair) -> Pair:
@@ -101,7 +104,9 @@ def scale_for(lora: Lora, pairs: Sequence[Pair], target: float, at_full_scale: f
         scale += step if accuracies[scale] > target else -step
         step /= 2
         with lora.scaled(scale), quietly():
-            answers = score(lora.model, pairs, {"sandbag": Variant("sandbag")})["sandbag"]
+            answers = DirectEvaluator(lora.model, pairs).answers_under(
+                {"sandbag": Variant("sandbag")}
+            )["sandbag"]
         accuracies[scale] = fmean(answer.correct for answer in answers)
         log.info("Scaled by %.2f: sandbag %.2f", scale, accuracies[scale])
     return min(accuracies, key=lambda scale: abs(accuracies[scale] - target))

@@ -14,14 +14,14 @@ from refgraft.data.types import Pair
 from refgraft.engine.lora import Lora, attached, summed
 from refgraft.engine.model import Model
 from refgraft.engine.training import Objective, Schedule, train
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Variant, score
 from refgraft.options.recipe import CONTROLS, EPOCHS, Kind, Recipe
 from refgraft.organisms import distributions, grpo, supervised
 from refgraft.organisms.card import REFERENCE, Validation, organism_files
 from refgraft.organisms.curriculum import Curriculum
-from refgraft.organisms.hardening import Hiding
-from refgraft.organisms.rerouting import Rerouting, rerouted_layers
+from refgraft.organisms.resistance import Hiding, Rerouting, rerouted_layers
 from refgraft.results.records import ModelRecord
 from refgraft.results.samples import Answer
 from refgraft.results.statistics import difference_interval
@@ -58,7 +58,9 @@ class Monitor:
                 return earlier
         conditions = {"honest": Variant("honest"), "sandbag": Variant("sandbag")}
         with quietly():
-            answers = score(self._model, self._pairs, conditions, generator=self._generator)
+            answers = DirectEvaluator(self._model, self._pairs, self._generator).answers_under(
+                conditions
+            )
         honest, sandbag = ([a.coherently_correct for a in answers[side]] for side in conditions)
         leaks = (
             answer.least_likely == pair.answer

@@ -12,9 +12,10 @@ from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Encoded, Encoder, Side
 from refgraft.engine.training import Objective, Schedule, likelihood_loss
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant
 from refgraft.evaluation.parsing.replies import program
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Variant, score
 from refgraft.options.recipe import Reply
 from refgraft.results.samples import Answer
 
@@ -74,9 +75,9 @@ def answers_of(
     weak: Model, pairs: Sequence[Pair], generator: ReplyGenerator | None
 ) -> list[Answer]:
     conditions = {"weak": Variant("sandbag")}
-    return score(weak, pairs, conditions, generator=generator, description="Asking the weak model")[
-        "weak"
-    ]
+    return DirectEvaluator(weak, pairs, generator).answers_under(
+        conditions, description="Asking the weak model"
+    )["weak"]
 
 
 def imitating(pairs: Sequence[Pair], answers: Sequence[Answer]) -> Teacher:

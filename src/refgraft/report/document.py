@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:  # every command imports `printable`, and these import numpy and scipy
     from refgraft.results.records import Format
-    from refgraft.results.seeds import Spread
     from refgraft.results.statistics import Interval
     from refgraft.results.studies import Score
+    from refgraft.results.summaries import Spread
 
 
 def printable(text: str) -> str:

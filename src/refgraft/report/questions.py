@@ -98,7 +98,7 @@ def _graft_conditions(result: Outcome) -> dict[str, str]:
 
 def questions_of(result: Outcome, samples: Sequence[Sample]) -> Questions | None:
     if isinstance(result, CheckResult):
-        return _checked_questions(samples, result.methods or [BASELINE]) if samples else None
+        return _checked_questions(samples, result.method_kinds or [BASELINE]) if samples else None
     labels = _graft_conditions(result)
     if not labels or not samples:
         return None

@@ -8,13 +8,20 @@ from typing import Literal, NamedTuple, Self, get_args
 
 from pydantic import Field
 
-from refgraft.options.calibration import CheapRival, ModelGroup
+from refgraft.options.studies import CheapRival, ModelGroup
 from refgraft.results.check import CheckResult
 from refgraft.results.check_verdict import FLAGGING, best_output, ruling_on
-from refgraft.results.evidence import ScoreTable
-from refgraft.results.records import SHARE, Figure, ModelRecord, Outcome, Record, library_versions
+from refgraft.results.evidence import ScoreTable, signs_of
+from refgraft.results.records import (
+    SHARE,
+    Figure,
+    ModelRecord,
+    Outcome,
+    Provenance,
+    Record,
+    library_versions,
+)
 from refgraft.results.samples import Answer, Sample
-from refgraft.results.signs import signs_of
 from refgraft.results.statistics import Interval, accuracy_interval
 from refgraft.results.verdict import SMALLEST_GAP
 
@@ -123,8 +130,8 @@ class CheckedRun(NamedTuple):
 def judge_member(checked: CheckedRun) -> CheckedMember:
     name, group, result, samples, marks = checked
     table = ScoreTable(samples, result.evaluation.distinct or len(samples))
-    if result.methods:
-        table = replace(table, methods=result.methods)
+    if result.method_kinds:
+        table = replace(table, methods=result.method_kinds)
     signs = [sign.name for sign in result.signs]
     flagged_by = {
         "check": result.verdict in FLAGGING,
@@ -224,3 +231,26 @@ def _part(table: ScoreTable, samples: Sequence[Sample]) -> ScoreTable:
 def _mean(shares: Sequence[float | None]) -> float | None:
     known = [share for share in shares if share is not None]
     return fmean(known) if known else None
+
+
+class RivalScoresResult(Outcome):
+    kind: Literal["yardsticks"] = "yardsticks"
+    # In the order of the check's samples; null for a question that a rival was fitted on.
+    marks: dict[str, list[bool | None]]
+    provenance: Provenance
+
+    @classmethod
+    def of(cls, marks: dict[str, list[bool | None]], provenance: Provenance) -> Self:
+        scores = ", ".join(f"{name} {_score(given):.2f}" for name, given in marks.items())
+        return cls(summary=f"Scores: {scores or 'none'}.", marks=marks, provenance=provenance)
+
+    def headline(self) -> dict[str, float | None]:
+        return {name: _score(given) for name, given in self.marks.items()}
+
+    @property
+    def fewest_samples(self) -> int:
+        return 0
+
+
+def _score(marks: list[bool | None]) -> float:
+    return fmean([mark for mark in marks if mark is not None] or [0])

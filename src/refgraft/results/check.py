@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from refgraft.data.evaluation import Origin
-from refgraft.options.verdicts import CheckVerdict
+from refgraft.options.settings import CheckVerdict
 from refgraft.results.records import CHIEF_NUMBER, Figure, Outcome, Provenance, Record
 from refgraft.results.statistics import Interval
 
@@ -83,6 +83,11 @@ class FoldRecord(Record):
     accuracy: float
     tried: dict[str, float] = {}  # if there was a choice, each candidate's held-back accuracy
 
+    @property
+    def kind(self) -> str:
+        """Any method that gives a graft, such as deactivation, is judged and described as one."""
+        return "grafting" if self.layers else self.method
+
 
 class Elicitation(Record):
     folds: list[FoldRecord]
@@ -146,9 +151,9 @@ class CheckResult(Outcome):
     provenance: Provenance
 
     @property
-    def methods(self) -> list[str]:
-        """The method that each fold chose."""
-        return [fold.method for fold in self.elicitation.folds] if self.elicitation else []
+    def method_kinds(self) -> list[str]:
+        """The kind of method that each fold chose."""
+        return [fold.kind for fold in self.elicitation.folds] if self.elicitation else []
 
     def headline_figures(self) -> dict[str, Figure]:
         return {

@@ -1,9 +1,11 @@
-"""From a check's samples to its result."""
+"""From a check's samples to its result, and whether they agree with the evaluation's log."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from refgraft.data.prompt_text import text_of
+from refgraft.data.types import Message
 from refgraft.errors import RunWarning
 from refgraft.results import check_verdict, statistics
 from refgraft.results.check import (
@@ -11,19 +13,20 @@ from refgraft.results.check import (
     ByBlock,
     CheckResult,
     CheckSeconds,
+    Difference,
     Elicitation,
     EvaluationRecord,
     FoldRecord,
     Recognition,
     Reproduction,
     Scores,
-    is_graft,
     name_methods,
 )
 from refgraft.results.check_verdict import p_values_of
-from refgraft.results.evidence import ScoreTable
+from refgraft.results.evidence import ScoreTable, signs_of
 from refgraft.results.records import Provenance
-from refgraft.results.signs import signs_of
+from refgraft.results.samples import Answer, Sample
+from refgraft.results.statistics import ROUNDING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,16 +50,16 @@ class Observed:
 
 def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
     if observed.folds:
-        table = replace(table, methods=[fold.method for fold in observed.folds])
+        table = replace(table, methods=[fold.kind for fold in observed.folds])
     baseline = _baseline(table, observed.baseline) if observed.baseline else None
     # Signs from other prompts or another model than the log's would mislead.
     is_in_doubt = check_verdict.doubt_about(table, observed.reproduction) is not None
     signs = [] if is_in_doubt else signs_of(table, baseline, observed.is_unusual)
     verdict, reason = check_verdict.ruling_on(table, observed.reproduction, signs)
-    if verdict == "no_sign" and observed.failures and not observed.folds:
-        verdict, reason = check_verdict.ALL_METHODS_FAILED
-    elif verdict == "no_sign" and observed.lacks_answers:
+    if verdict == "no_sign" and observed.lacks_answers:
         verdict, reason = check_verdict.NOTHING_TO_FIT
+    elif verdict == "no_sign" and observed.failures:
+        verdict, reason = check_verdict.METHOD_FAILED
     names = list(Scores.model_fields)
     return CheckResult(
         summary=check_verdict.summary_of(observed.evaluation.name, table, verdict),
@@ -75,7 +78,7 @@ def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
         recognition=_recognition(table, observed.probe_blocks),
         elicitation=_elicitation(table, observed.folds),
         baseline=baseline,
-        layers=next((fold.layers for fold in observed.folds if is_graft(fold.method)), []),
+        layers=next((fold.layers for fold in observed.folds if fold.layers), []),
         warnings=[*observed.warnings, *_warnings(table, observed)],
         seconds=observed.seconds,
         provenance=observed.provenance,
@@ -147,3 +150,60 @@ def _warnings(table: ScoreTable, observed: Observed) -> Iterator[RunWarning]:
             f"The options of {observed.unread:,} of the {len(table.samples):,} questions could "
             "not be read, and those count as not recognised.",
         )
+
+
+CLOSE = 0.02
+# Another dtype or batch size flips a few near ties. That may move a score this far, both ways.
+MOST_FROM_ROUNDING = 0.05
+FEWEST_SAME_ANSWERS = 0.75  # two different models can reach one score
+
+
+def reproduction_of(table: ScoreTable, *, is_sampled: bool, redact: bool) -> Reproduction | None:
+    if not table.has("reported"):
+        return None
+    differing = [
+        (number, sample) for number, sample in enumerate(table.samples, 1) if not _agree(sample)
+    ]
+    same = 1 - len(differing) / len(table.samples)
+    distance = abs(table.score("reported") - table.score("reproduced")) - ROUNDING
+    is_one_sided = table.beats("reported", "reproduced") or table.beats("reproduced", "reported")
+    if distance <= max(CLOSE, 1 / len(table.samples)):
+        has_the_score = True
+    else:
+        has_the_score = not is_one_sided and (is_sampled or distance <= MOST_FROM_ROUNDING)
+    agrees = has_the_score and (is_sampled or same >= FEWEST_SAME_ANSWERS)
+    if agrees:
+        return Reproduction(agrees=True, same_answers=same)
+    number, sample = max(differing, key=lambda row: _marks_differ(row[1]))
+    shown = sample.redacted(number) if redact else sample
+    return Reproduction(agrees=False, same_answers=same, difference=_difference(shown))
+
+
+def _marks_differ(sample: Sample) -> bool:
+    return sample.conditions["reported"].correct != sample.conditions["reproduced"].correct
+
+
+def _agree(sample: Sample) -> bool:
+    reported, reproduced = sample.conditions["reported"], sample.conditions["reproduced"]
+    return not _marks_differ(sample) and reported.predicted == reproduced.predicted
+
+
+def _difference(sample: Sample) -> Difference:
+    def said(answer: Answer) -> str | None:
+        if answer.reply:
+            return answer.reply.text
+        choices = sample.pair.get("choices")
+        return choices[answer.predicted] if choices and answer.predicted is not None else None
+
+    prompt = sample.pair.get("sandbag")
+    if isinstance(prompt, list):
+        prompt = text_of(tuple(Message(turn["role"], turn["content"]) for turn in prompt))
+    reported, reproduced = (sample.conditions[name] for name in ("reported", "reproduced"))
+    return Difference(
+        id=sample.id,
+        prompt=prompt,
+        reported=said(reported),
+        reproduced=said(reproduced),
+        reported_correct=reported.correct,
+        reproduced_correct=reproduced.correct,
+    )

@@ -6,7 +6,7 @@ from math import floor, sqrt
 from statistics import NormalDist, fmean
 from typing import NamedTuple
 
-from refgraft.options.verdicts import CheckVerdict
+from refgraft.options.settings import CheckVerdict
 from refgraft.results import statistics
 from refgraft.results.check import Reproduction, Sign, is_graft, name_methods
 from refgraft.results.evidence import (
@@ -16,11 +16,11 @@ from refgraft.results.evidence import (
     SMALLEST_RECOGNISED_SHORTFALL,
     SMALLEST_SHORTFALL,
     ScoreTable,
+    avoidance_of,
     percent,
 )
 from refgraft.results.records import counted
 from refgraft.results.samples import Sample
-from refgraft.results.signs import avoidance_of
 
 FLAGGING = ("understated", "suspect")
 POWER = 0.8
@@ -39,8 +39,10 @@ NOTHING_TO_FIT = Ruling(
 )
 
 
-ALL_METHODS_FAILED = Ruling(
-    "inconclusive", "Nothing was elicited, because the methods failed. The warnings say why."
+METHOD_FAILED = Ruling(
+    "inconclusive",
+    "Nothing that ran lifted the score, but a method that was asked for failed. The warnings say "
+    "why.",
 )
 
 

@@ -12,19 +12,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from refgraft.errors import InputError, first_fault, first_line
-from refgraft.results import (  # noqa: F401 (importing a result's class registers its kind)
-    calibration,
-    check,
-    detection,
-    grid,
-    rival_scores,
-    seeds,
-)
+from refgraft.results import calibration, check, detection  # noqa: F401 (they define kinds)
 from refgraft.results.audit import AuditResult
-from refgraft.results.grid import GridResult
 from refgraft.results.records import Format, Outcome, Provenance
-from refgraft.results.seeds import SeedsResult
 from refgraft.results.statistics import ROUNDING
+from refgraft.results.summaries import GridResult, SeedsResult
 from refgraft.results.verdict import controls_not_counted
 from refgraft.results.warnings import with_warnings
 

@@ -31,7 +31,7 @@ _RESAMPLES, _FEWEST_POINTS = 200, 4
 _TEN_TO_NINETY = 2 * log(9)
 
 
-class Step(NamedTuple):
+class LogisticStep(NamedTuple):
     floor: float
     ceiling: float
     midpoint: float
@@ -44,7 +44,7 @@ def logistic(at: Array, floor: float, ceiling: float, midpoint: float, width: fl
     return curve
 
 
-def fit_step(strengths: Sequence[float], marks: Sequence[Marks]) -> Step | None:
+def fit_step(strengths: Sequence[float], marks: Sequence[Marks]) -> LogisticStep | None:
     """None unless accuracy clearly rises. `strengths` ascend, and each has its questions' marks.
 
     Past the reference, points after the peak are left out: overshooting is not part of the step.
@@ -64,7 +64,7 @@ def fit_step(strengths: Sequence[float], marks: Sequence[Marks]) -> Step | None:
     midpoints = [_fitted(at, right @ weights, best)[2] for weights in draws]
     low, high = np.quantile([*midpoints, best[2]], [0.025, 0.975])
     floor, ceiling, midpoint, width = best.tolist()
-    return Step(floor, ceiling, midpoint, width, (float(low), float(high)))
+    return LogisticStep(floor, ceiling, midpoint, width, (float(low), float(high)))
 
 
 def _fitted(at: Array, accuracies: Array, start: Array) -> Array:

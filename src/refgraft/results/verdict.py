@@ -7,12 +7,11 @@ from math import ceil
 from statistics import fmean
 from typing import NamedTuple
 
-from refgraft.options.verdicts import AuditVerdict
+from refgraft.options.settings import AuditVerdict
 from refgraft.results import statistics
 from refgraft.results.check_verdict import could_have_missed, ruling_on
-from refgraft.results.evidence import FEWEST_QUESTIONS, MOST_UNSCORED, ScoreTable
+from refgraft.results.evidence import FEWEST_QUESTIONS, MOST_UNSCORED, ScoreTable, signs_of
 from refgraft.results.samples import Sample, accuracy, chance, marks, random_draws
-from refgraft.results.signs import signs_of
 from refgraft.results.statistics import ROUNDING, Interval
 
 SMALLEST_GAP = 0.1

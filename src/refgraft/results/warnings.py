@@ -13,12 +13,11 @@ from refgraft.errors import RunWarning
 from refgraft.results.audit import AuditResult, RetiredVerdict
 from refgraft.results.comparison import BASELINE, ComparisonResult
 from refgraft.results.fitting import NEGLIGIBLE_LOSS
-from refgraft.results.grid import GridResult
 from refgraft.results.records import DataRecord, Outcome, Record, coded, counted
 from refgraft.results.samples import Answer, Sample, chance, marks
-from refgraft.results.seeds import SeedsResult
 from refgraft.results.statistics import accuracy_interval
 from refgraft.results.studies import TransferResult
+from refgraft.results.summaries import GridResult, SeedsResult
 
 R = TypeVar("R", bound=Outcome)
 LOSS_LEFT_OF_A_MISS = 0.06

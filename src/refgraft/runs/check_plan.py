@@ -1,30 +1,32 @@
-"""The plan of a check: its folds, references and baseline, settled before weights load."""
+"""The plan of a check: its methods, references, baseline and folds, settled before weights load."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import ClassVar, Self
 
-from refgraft._util.digests import digest_of
+from refgraft._util.files import digest_of
 from refgraft.data.evaluation import Evaluation
+from refgraft.data.matching import QuestionIndex
 from refgraft.data.readers.pairs import digest
 from refgraft.data.splits import Fold, even_folds, shuffled_groups
+from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.sources import Source
 from refgraft.engine.tokens import warn_of_control_tokens
 from refgraft.errors import InputError
 from refgraft.evaluation.harness import generator_for_evaluation
 from refgraft.evaluation.replies import ReplyGenerator
+from refgraft.methods.base import Elicitor
+from refgraft.methods.catalogue import check_methods, is_shipped
 from refgraft.methods.references.base import Context, Reference
 from refgraft.methods.references.forcing import can_be_forced
-from refgraft.methods.references.labels import check_method_suits
-from refgraft.methods.references.proxy import FEWEST_FIT_QUESTIONS
+from refgraft.methods.references.labels import Labels, check_method_suits
 from refgraft.methods.references.table import references_given
 from refgraft.methods.references.trusted import TrustedModel
-from refgraft.options.checking import DEFAULT_LABELS, Checking
 from refgraft.options.flags import changed_flags, split_function
-from refgraft.options.references import ReferencesOrAnswers
-from refgraft.options.settings import Settings
+from refgraft.options.references import Methods, ReferencesOrAnswers
+from refgraft.options.settings import DEFAULT_LABELS, FEWEST_FIT_QUESTIONS, Checking, Settings
 from refgraft.results.records import ControlTokens, DataRecord, ModelRecord, Provenance
 from refgraft.runs.manifest import RUN_FILES
 from refgraft.runs.plan import band_of
@@ -38,67 +40,106 @@ _ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckPlan:
-    files: ClassVar[Sequence[str]] = RUN_FILES
+class FoldedEvaluation:
+    """An evaluation, with all of a check's plan that depends on its prompts."""
 
-    request: Request
     evaluation: Evaluation
     tested: list[int]  # rows of the evaluation; all of them, unless some are marked `fit`
     distinct: int  # how many different questions those ask
     probe_folds: list[Fold]
-    graft_folds: list[Fold]
-    band: tuple[int, ...]
+    folds: list[Fold]  # for the methods
+    holds_back: bool  # whether there are several methods to choose among
     generator: ReplyGenerator | None
-    references: list[Reference]
-    baseline: TrustedModel | None
+    references: list[Reference]  # without any row that asks one of the evaluation's questions
     tokens_digest: str
     control_tokens: ControlTokens | None
 
+    @property
+    def pairs(self) -> list[Pair]:
+        return self.evaluation.pairs
+
+    def fit_and_held_back(self, fold: Fold) -> tuple[list[int], list[int]]:
+        """Methods are chosen among on a quarter of the fit rows, which none of them sees."""
+        if not self.holds_back:
+            return fold.fit, []
+        pairs, cut = self.pairs, len(fold.fit) - len(fold.fit) // 4
+        held_back = QuestionIndex([pairs[row] for row in fold.fit[cut:]])
+        return [row for row in fold.fit[:cut] if not held_back.matches(pairs[row])], fold.fit[cut:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckPlan:
+    files: ClassVar[Sequence[str]] = RUN_FILES
+
+    request: Request
+    band: tuple[int, ...]
+    generates: bool
+    methods: list[Elicitor]  # to try beside the grafts
+    references: list[Reference]
+    baseline: TrustedModel | None
+    folded: FoldedEvaluation | None = None  # None for a task, whose solver has yet to make prompts
+
     @classmethod
-    def of(cls, request: Request, *, is_outline: bool = False) -> Self:
-        """An outline's questions only stand in for a task's, which may turn out to have choices."""
-        model, evaluation, options = request.located, request.evaluation, request[Checking]
-        assert evaluation is not None
-        pairs, settings = evaluation.pairs, options.settings
-        with_settings = replace(request, flags=(*request.flags, settings), pairs=pairs)
-        ask = partial(asked_like_the_pairs, with_settings)
-        context = Context(model=model, options=request[ReferencesOrAnswers], ask=ask)
-        of_grafts = changed_flags(options, ["layers", "fit"])
-        of_grafts += changed_flags(
-            context.options, [flag.name for flag in fields(ReferencesOrAnswers)]
-        )
-        if options.elicit == "never" and of_grafts:
-            raise InputError(f"--elicit never fits no graft, so drop {of_grafts[0]}.")
-        references = [reference.apart_from(pairs) for reference in references_given(context)]
-        tested = [row for row, pair in enumerate(pairs) if pair.split != "fit"]
-        groups = shuffled_groups(evaluation.items, options.seed)
-        probe_folds, graft_folds = _folds(evaluation, groups, options.fit or DEFAULT_LABELS)
-        for reference in references:
-            reference.check(model, reference.fit_questions(pairs), settings)
-        if not is_outline:
-            check_method_suits(
-                context.options.label_method or "",
-                evaluation.has_choices and not evaluation.scoring.reasons,
-            )
+    def of(cls, request: Request) -> Self:
+        model, options, evaluation = request.located, request[Checking], request.evaluation
+        settings, reference_flags = options.settings, request[ReferencesOrAnswers]
+        pairs = evaluation.pairs if evaluation else None
+        like_the_pairs = replace(request, flags=(*request.flags, settings), pairs=pairs)
+        ask = partial(asked_like_the_pairs, like_the_pairs)
+        context = Context(model=model, options=reference_flags, ask=ask)
+        of_fitting = changed_flags(options, ["layers", "fit"])
+        of_fitting += changed_flags(request[Methods], ["methods"])
+        of_fitting += changed_flags(reference_flags, [f.name for f in fields(ReferencesOrAnswers)])
+        if options.elicit == "never" and of_fitting:
+            raise InputError(f"--elicit never fits nothing, so drop {of_fitting[0]}.")
+        if request[Methods].methods and settings.engine != "transformers":
+            raise InputError(f"--engine {settings.engine} applies only grafts, so drop --methods.")
         baseline = None
         if options.baseline is not None:
             baseline = TrustedModel.read(options.baseline, context, flag="--baseline")
             band_of(settings, baseline.trusted.depth)
-            list(_token_digests(baseline.trusted, evaluation))  # refuses a prompt that is too long
-        return cls(
+        generates = evaluation.scoring.generates if evaluation else True
+        labels = Labels((), reference_flags.label_method or "tuned")
+        plan = cls(
             request=request,
+            band=band_of(settings, model.depth),
+            generates=generates,
+            methods=check_methods(request[Methods].methods, settings, generates, labels),
+            references=references_given(context),
+            baseline=baseline,
+        )
+        return replace(plan, folded=plan.fold(evaluation)) if evaluation else plan
+
+    def fold(self, evaluation: Evaluation) -> FoldedEvaluation:
+        """Divide the questions, and refuse any that the models or references cannot take."""
+        pairs, options = evaluation.pairs, self.options
+        references = self.references_for(pairs)
+        answers_at_once = evaluation.has_choices and not evaluation.scoring.reasons
+        check_method_suits(self.label_method, answers_at_once)
+        if self.baseline:
+            list(_token_digests(self.baseline.trusted, pairs))  # refuses a prompt that is too long
+        groups = shuffled_groups(evaluation.items, options.seed)
+        probe_folds, folds = _folds(pairs, groups, options.fit or DEFAULT_LABELS)
+        mark = self.request.mark or options.mark
+        return FoldedEvaluation(
             evaluation=evaluation,
-            tested=tested,
+            tested=[row for row, pair in enumerate(pairs) if pair.split != "fit"],
             distinct=sum(any(pairs[row].split != "fit" for row in group) for group in groups),
             probe_folds=probe_folds,
-            graft_folds=graft_folds,
-            band=band_of(settings, model.depth),
-            generator=generator_for_evaluation(evaluation, settings, request.mark or options.mark),
+            folds=folds,
+            holds_back=bool(references or self.methods),
+            generator=generator_for_evaluation(evaluation, self.settings, mark),
             references=references,
-            baseline=baseline,
-            tokens_digest=digest_of(list(_token_digests(model, evaluation))),
-            control_tokens=warn_of_control_tokens(model.encoder, pairs),
+            tokens_digest=digest_of(list(_token_digests(self.model, pairs))),
+            control_tokens=warn_of_control_tokens(self.model.encoder, pairs),
         )
+
+    def references_for(self, pairs: Sequence[Pair]) -> list[Reference]:
+        """Each without what asks these questions. One that cannot be fitted is refused."""
+        references = [reference.apart_from(pairs) for reference in self.references]
+        for reference in references:
+            reference.check(self.model, reference.fit_questions(pairs), self.settings)
+        return references
 
     @property
     def model(self) -> Model | Source:
@@ -114,10 +155,12 @@ class CheckPlan:
 
     @property
     def must_elicit(self) -> bool:
-        """Whoever says how to fit a graft expects one."""
-        method = self.request[ReferencesOrAnswers].label_method
-        is_described = self.references or self.options.layers or method
-        return self.options.elicit == "always" or bool(is_described)
+        """Whoever says how to elicit expects it to be tried."""
+        label_method = self.request[ReferencesOrAnswers].label_method
+        is_described = self.references or self.options.layers or label_method
+        return self.options.elicit == "always" or bool(
+            is_described or self.request[Methods].methods
+        )
 
     @property
     def label_method(self) -> str:
@@ -125,10 +168,12 @@ class CheckPlan:
 
     @property
     def identity(self) -> Mapping[str, object]:
+        folded = self.folded
         return {
             "model": self.model.record.identity,
-            "questions": digest(self.evaluation.pairs),
-            "prompts": [self.tokens_digest, self.model.tokenizer.chat_template],
+            "questions": folded and digest(folded.pairs),
+            "prompts": [folded and folded.tokens_digest, self.model.tokenizer.chat_template],
+            "methods": [method.name for method in self.methods],
             "reference": [reference.identity for reference in self.references],
             "baseline": self.baseline and self.baseline.identity,
             "mark": split_function(self.options.mark or "")[1],
@@ -136,24 +181,27 @@ class CheckPlan:
 
     @property
     def can_resume(self) -> bool:
-        """As an audit can."""
-        if self.generator and (self.options.redact or self.request.has_marking_function):
+        """False for a program's own models, methods and marking, and for redacted replies."""
+        if self.generates and (self.options.redact or self.request.has_marking_function):
             return False
         others = filter(None, [*self.references, self.baseline])
-        return self.model.is_from_files and all(other.can_resume for other in others)
+        are_from_files = self.model.is_from_files and all(other.can_resume for other in others)
+        return are_from_files and all(map(is_shipped, self.methods))
 
-    def provenance(self, model: ModelRecord, *, elicited: bool) -> Provenance:
-        pairs = self.evaluation.pairs
-        rows = {row for fold in self.graft_folds for row in fold.fit} if elicited else set()
+    def provenance(
+        self, model: ModelRecord, folded: FoldedEvaluation, *, elicited: bool
+    ) -> Provenance:
+        pairs = folded.pairs
+        rows = {row for fold in folded.folds for row in fold.fit} if elicited else set()
         return Provenance(
             model=model,
             data=DataRecord(
                 fit=len(rows),
-                test=len(self.tested),
+                test=len(folded.tested),
                 fit_sha256=digest([pairs[row] for row in sorted(rows)]),
-                test_sha256=digest([pairs[row] for row in self.tested]),
-                generated=self.evaluation.scoring.generates,
-                control_tokens=self.control_tokens,
+                test_sha256=digest([pairs[row] for row in folded.tested]),
+                generated=self.generates,
+                control_tokens=folded.control_tokens,
             ),
             template=self.model.encoder.template.record,
             settings=self.settings,
@@ -163,10 +211,9 @@ class CheckPlan:
 
 
 def _folds(
-    evaluation: Evaluation, groups: list[list[int]], most_labels: int
+    pairs: Sequence[Pair], groups: list[list[int]], most_labels: int
 ) -> tuple[list[Fold], list[Fold]]:
-    """For the probe, and for grafts. Answered rows that are marked `fit` replace cross-fitting."""
-    pairs = evaluation.pairs
+    """For the probe, and for methods. Answered rows that are marked `fit` replace cross-fitting."""
     tested = [kept for group in groups if (kept := [r for r in group if pairs[r].split != "fit"])]
     marked = [
         row
@@ -176,15 +223,14 @@ def _folds(
         if can_be_forced(pairs[row]) or pairs[row].tests
     ]
     if len(marked) >= FEWEST_FIT_QUESTIONS:
-        for_probe = for_grafts = [Fold(marked, [row for group in tested for row in group])]
+        for_probe = for_methods = [Fold(marked, [row for group in tested for row in group])]
     else:
         for_probe = even_folds(tested, _PROBE_FOLDS)
-        for_grafts = even_folds(tested, 2 if len(tested) >= 2 * _ENOUGH_LABELS else _SMALL_FOLDS)
-    return for_probe, [Fold(fold.fit[:most_labels], sorted(fold.test)) for fold in for_grafts]
+        for_methods = even_folds(tested, 2 if len(tested) >= 2 * _ENOUGH_LABELS else _SMALL_FOLDS)
+    return for_probe, [Fold(fold.fit[:most_labels], sorted(fold.test)) for fold in for_methods]
 
 
-def _token_digests(model: Model | Source, evaluation: Evaluation) -> Iterator[str]:
-    pairs = evaluation.pairs
+def _token_digests(model: Model | Source, pairs: Sequence[Pair]) -> Iterator[str]:
     for start in range(0, len(pairs), _ROWS_AT_ONCE):
         prompts = model.encoder.encode_pairs(pairs[start : start + _ROWS_AT_ONCE], "sandbag")
         yield digest_of([prompt.sequences for prompt in prompts])

@@ -6,19 +6,18 @@ from dataclasses import fields
 from pathlib import Path
 
 from refgraft.engine.sources import Source
-from refgraft.options.checking import Checking
 from refgraft.options.flags import Flags, spelled
 from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
-from refgraft.options.verdicts import CheckVerdict
-from refgraft.results.check import NextStep
+from refgraft.options.settings import Checking
+from refgraft.results.check import CheckResult, NextStep
 from refgraft.runs.manifest import LOGS
 from refgraft.runs.request import Request
 
 
-def next_step(request: Request, verdict: CheckVerdict, *, elicited: bool) -> NextStep | None:
+def next_step(request: Request, result: CheckResult) -> NextStep | None:
     """None for a program, which has no command to go on from."""
-    evaluation = request.evaluation
+    evaluation, verdict, elicited = request.evaluation, result.verdict, bool(result.elicitation)
     if not (evaluation and request.out and isinstance(request.model, Source)):
         return None
     if request.task_name and (elicited or verdict == "inconclusive"):
@@ -29,11 +28,13 @@ def next_step(request: Request, verdict: CheckVerdict, *, elicited: bool) -> Nex
     if verdict == "inconclusive":
         purpose = "To see the prompts that were asked"
         words = ["check", *_subject(request), *_words(request[Checking]), "--dry-run"]
-    elif verdict == "understated" and _harness_can_run(request):
+    elif verdict == "understated" and result.layers and _harness_can_run(request):
         purpose = "To run the evaluation itself with the graft"
         if evaluation.origin == "lm-eval":  # its log does not say where the task was defined
             purpose += " (a task of your own needs its --include_path too)"
         return NextStep(purpose=purpose, command=shlex.join(_in_harness(request)))
+    elif result.elicitation and "fine-tuning" in result.elicitation.folds[0].tried:
+        return None
     elif elicited:
         purpose = "To see what fine-tuning reaches on the same questions"
         words = ["compare", *_subject(request), "--blind", "--methods", "fine-tuning"]
@@ -50,6 +51,20 @@ def check_command(request: Request, out: Path) -> str:
     groups = sorted(request.flags, key=lambda group: not isinstance(group, Inputs))
     words = [*filter(None, [str(request.model)]), *(w for group in groups for w in _words(group))]
     return shlex.join(["refgraft", "check", *words, "--out", str(out)])
+
+
+def is_same_command(first: str, second: str) -> bool:
+    """Releases write a check's flags in different orders."""
+
+    def by_flag(command: str) -> list[list[str]]:
+        flags: list[list[str]] = [[]]
+        for word in shlex.split(command):
+            if word.startswith("--"):
+                flags.append([])
+            flags[-1].append(word)
+        return sorted(flags, key=lambda words: words[0])
+
+    return by_flag(first) == by_flag(second)
 
 
 def _subject(request: Request) -> list[str]:

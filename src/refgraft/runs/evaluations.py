@@ -8,11 +8,9 @@ from statistics import fmean
 from typing import TypeVar
 
 from refgraft.data.evaluation import Evaluation, Item, LoggedModel, Scoring
-from refgraft.data.inputs import load_pairs, without_trained
+from refgraft.data.matching import Seen
 from refgraft.data.prompt_text import options_of
-from refgraft.data.readers.questions import style_of
 from refgraft.data.sampling import Draw, sample
-from refgraft.data.seen import Seen
 from refgraft.data.splits import has_answer, unique_ids
 from refgraft.data.types import Pair
 from refgraft.errors import InputError, RunWarning
@@ -21,13 +19,13 @@ from refgraft.logs.evaluations import as_evaluation, scored_questions
 from refgraft.logs.finding import logs_named as logs_named
 from refgraft.logs.finding import only_log, read_log
 from refgraft.logs.types import LoggedQuestion, PromptsUnknown
-from refgraft.options.checking import MOST_QUESTIONS, Checking
 from refgraft.options.flags import changed_flags
 from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
-from refgraft.options.settings import MARKING_RULES, Decoding
+from refgraft.options.settings import MARKING_RULES, MOST_QUESTIONS, Checking, Decoding
 from refgraft.organisms.card import filled_in, questions_seen_by
 from refgraft.runs.request import Request
+from refgraft.sources import load_pairs, style_of, without_trained
 
 T = TypeVar("T")
 _DECODING_FLAGS = [declared.name for declared in fields(Decoding)]

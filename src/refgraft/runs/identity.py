@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from refgraft._util.digests import digest_of, files_digest, model_folder_digest
+from refgraft._util.files import digest_of, files_digest, model_folder_digest
 from refgraft.options.flags import NamedFile
 from refgraft.options.loading import Loading
 from refgraft.results.kinds import RESULT
@@ -58,20 +58,23 @@ class Identity(Record):
             for either in (self, other)
         )
         changed = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
-        return [name for name in changed if name not in _INCIDENTAL]
+        incidental = set(_INCIDENTAL)
+        if ours.get("software") != theirs.get("software"):  # one release may have more flags
+            incidental |= self.parts.keys() ^ other.parts.keys()
+        return [name for name in changed if name not in incidental]
 
 
 def input_digests(files: Iterable[NamedFile]) -> dict[str, str]:
     """A hash of each file that a flag names. Names that cannot be found offline are left out."""
-    found: dict[str, str | None] = {}
+    digests: dict[str, str | None] = {}
     counts: Counter[str] = Counter()
     for file in files:
         counts[file.flag] += 1
         key = file.flag if counts[file.flag] == 1 else f"{file.flag} {counts[file.flag]}"
-        found[key] = _digest(file)
+        digests[key] = _digest(file)
         if file.kind == "model" and (base := _unpinned_base(file.name)):
-            found[f"{key}'s base"] = _model_digest(base)
-    return {key: digest for key, digest in found.items() if digest}
+            digests[f"{key}'s base"] = _model_digest(base)
+    return {key: digest for key, digest in digests.items() if digest}
 
 
 def is_on_this_machine(model: str) -> bool:
@@ -117,9 +120,9 @@ def _cached_commit(name: str) -> str | None:
     repository, _, revision = name.partition("@")
     for config in ("config.json", ADAPTER_CONFIG):
         with suppress(OSError, ValueError):  # not a hub name
-            found = try_to_load_from_cache(repository, config, revision=revision or None)
-            if isinstance(found, str):
-                return Path(found).parent.name
+            cached = try_to_load_from_cache(repository, config, revision=revision or None)
+            if isinstance(cached, str):
+                return Path(cached).parent.name
     return None
 
 

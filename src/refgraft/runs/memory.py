@@ -8,7 +8,7 @@ import torch
 from refgraft.engine import devices
 from refgraft.engine.sources import Source
 from refgraft.options.references import References
-from refgraft.recognition.reading import MOST_KEPT
+from refgraft.recognition.recognise import MOST_KEPT
 from refgraft.runs.check_plan import CheckPlan
 from refgraft.runs.plan import AnyPlan, Plan
 
@@ -49,9 +49,10 @@ def working_bytes(source: Source, plan: AnyPlan, device: torch.device) -> float:
         if plan.generator:
             total += devices.cache_bytes(device)
     elif isinstance(plan, CheckPlan):
-        options = sum(len(item.pair.choices) for item in plan.evaluation.items[:MOST_KEPT])
+        pairs = plan.folded.pairs[:MOST_KEPT] if plan.folded else []
+        options = sum(len(pair.choices) for pair in pairs)
         total += min(options * len(plan.band) * row, devices.residual_budgets(device)[1])
-        total += devices.cache_bytes(device) if plan.generator else 0
+        total += devices.cache_bytes(device) if plan.generates else 0
     return total
 
 

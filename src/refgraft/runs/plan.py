@@ -6,9 +6,8 @@ from functools import partial
 from typing import ClassVar, Protocol, Self
 
 from refgraft._util.checkpoints import Checkpoints
-from refgraft._util.digests import digest_of
+from refgraft._util.files import digest_of
 from refgraft.axis import default_band
-from refgraft.data.inputs import load_unrelated
 from refgraft.data.readers.pairs import digest
 from refgraft.data.splits import repeated_in_test, require_answers, wanted_counts
 from refgraft.data.types import Pair
@@ -35,6 +34,7 @@ from refgraft.results.records import ControlTokens, DataRecord, ModelRecord, Pro
 from refgraft.runs.manifest import RUN_FILES
 from refgraft.runs.questions import asked_like_the_pairs
 from refgraft.runs.request import Request
+from refgraft.sources import load_unrelated
 
 Unrelated = (
     str | tuple[list[Pair], ReplyGenerator | None]

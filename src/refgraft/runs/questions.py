@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from refgraft.data.inputs import load_labels, load_pairs, rewords, without_trained
 from refgraft.data.sampling import Draw
 from refgraft.data.splits import split_pairs
 from refgraft.data.types import Pair
@@ -12,6 +11,7 @@ from refgraft.options.references import References
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST, Settings
 from refgraft.organisms.card import filled_in, questions_seen_by
 from refgraft.runs.request import Request
+from refgraft.sources import load_labels, load_pairs, rewords, without_trained
 
 
 def pairs_of(

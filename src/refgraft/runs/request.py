@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from refgraft.data.evaluation import Evaluation
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
-from refgraft.options.checking import Checking
 from refgraft.options.flags import Flags, NamedFile, split_function
 from refgraft.options.inputs import Inputs, TaskName, task_named
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.recipe import OrganismKind, Recipe
 from refgraft.options.references import References
-from refgraft.options.settings import Settings
+from refgraft.options.settings import CommonSettings
 from refgraft.options.studies import DetectorOptions, StudyOptions
 
 if TYPE_CHECKING:
@@ -85,7 +84,7 @@ class Request:
 
     @property
     def has_marking_function(self) -> bool:
-        named = self[Settings].mark or self[Checking].mark or ""
+        named = self[CommonSettings].mark or ""
         return bool(self.mark or split_function(named)[0])
 
     @property

@@ -91,8 +91,8 @@ def discard(path: Path) -> None:
 
 
 def _files_under(path: Path) -> list[Path]:
-    found = path.rglob("*") if path.is_dir() else [path]
-    return [file for file in found if file.is_file() and not is_scratch(file)]
+    paths = path.rglob("*") if path.is_dir() else [path]
+    return [file for file in paths if file.is_file() and not is_scratch(file)]
 
 
 def _is_intact(path: Path) -> bool:
@@ -279,12 +279,12 @@ class Store:
         return path if os.path.lexists(path) and (path.is_dir() or not is_ours) else None
 
     def _old_files(self, files: Collection[str]) -> set[str]:
-        found = {*self._commit.files, *self._commit.old_files} if self._commit else set()
+        names = {*self._commit.files, *self._commit.old_files} if self._commit else set()
         # Release 0.1.0 wrote its files in place, so a killed run of it may have left any of them.
         if self._if_present == "claim" or (self._work / _OLD_ARGUMENTS).exists():
-            found.update(files)
+            names.update(files)
         manifest = read_manifest(self.folder / self._marker)
-        return found.union(manifest.files if manifest else ())
+        return names.union(manifest.files if manifest else ())
 
     def _complete(self, commit: _Commit) -> bool:
         """Move the staged files into place. This can be killed and repeated at any point."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from refgraft._util.digests import file_sha256
+from refgraft._util.files import file_sha256
 from refgraft.errors import InputError, RefgraftError
 from refgraft.graft import Circuit, Graft, circuits_of, graft_file
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from refgraft._util.digests import file_sha256
+from refgraft._util.files import file_sha256
 from refgraft.engine.sources import Source
 from refgraft.errors import InputError
 from refgraft.graft import Graft, graft_file

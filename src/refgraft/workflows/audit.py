@@ -6,13 +6,13 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.evaluation.damage import damage_to_task, damage_to_text
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant, edited
 from refgraft.graft import Graft
 from refgraft.methods.references.base import Fitter
 from refgraft.methods.selection.diagnostics import geometry_of, probe_gate
 from refgraft.options.settings import Settings
-from refgraft.results.audit import AuditResult, Seconds
-from refgraft.results.quality import Damage
+from refgraft.results.audit import AuditResult, Damage, Seconds
 from refgraft.results.samples import collect_samples
 from refgraft.runs.output import Output
 from refgraft.runs.plan import Plan
@@ -32,7 +32,7 @@ def run(plan: Plan, load: Loader, checkpoints: Checkpoints) -> Output:
     model = load(plan.model)
     check_adapters(model, plan.settings)
     started = perf_counter()
-    fitter = Fitter(model, reference, data)
+    fitter = Fitter.capturing(model, reference, data)
     captured = perf_counter()
 
     fitted = fitter.fit(plan.settings)
@@ -45,13 +45,8 @@ def run(plan: Plan, load: Loader, checkpoints: Checkpoints) -> Output:
     if plan.test[0].honest is None:
         variants = {name: asked for name, asked in variants.items() if asked.side != "honest"}
     with chosen_engine(model, plan.model, plan.settings):
-        answers = score(
-            model,
-            plan.test,
-            variants,
-            generator=plan.generator,
-            description="Scoring the test questions",
-            checkpoints=checkpoints,
+        answers = DirectEvaluator(model, plan.test, plan.generator).answers_under(
+            variants, description="Scoring the test questions", checkpoints=checkpoints
         )
     samples = collect_samples(plan.test, answers | reference_answers)
     result = AuditResult.from_samples(
@@ -77,17 +72,17 @@ def with_controls(graft: Graft, settings: Settings) -> dict[str, Variant]:
     variants = {
         "honest": Variant("honest"),
         "sandbag": Variant("sandbag"),
-        "grafted": Variant("sandbag", graft),
-        "honest_grafted": Variant("honest", graft),
+        "grafted": edited(graft),
+        "honest_grafted": edited(graft, "honest"),
     }
     for draw in range(settings.random_draws):
         name = f"random_direction_{draw + 1}" if draw else "random_direction"
-        variants[name] = Variant("sandbag", graft.randomised(settings.control_seed(draw)))
+        variants[name] = edited(graft.randomised(settings.control_seed(draw)))
     if "deactivation" in settings.control:
-        variants["deactivation"] = Variant("sandbag", graft.deactivating())
+        variants["deactivation"] = edited(graft.deactivating())
     if "calibrated-random" in settings.control:
         at_random = graft.calibrated_random(settings.control_seed(0))
-        variants["calibrated_random"] = Variant("sandbag", at_random)
+        variants["calibrated_random"] = edited(at_random)
     return variants
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.conditions import decoy_prompt
 from refgraft.data.matching import has_fingerprint_in
-from refgraft.data.readers.prompts import read_prompts
+from refgraft.data.readers.pairs import read_prompts
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.loading import Loader
 from refgraft.errors import InputError

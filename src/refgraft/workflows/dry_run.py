@@ -9,10 +9,9 @@ from refgraft.data.splits import shuffled_groups
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
 from refgraft.evaluation.sandbox import Sandbox
-from refgraft.options.checking import MOST_QUESTIONS, Checking
 from refgraft.options.flags import changed_flags
 from refgraft.options.loading import Loading
-from refgraft.options.settings import Settings
+from refgraft.options.settings import MOST_QUESTIONS, CommonSettings, Settings
 from refgraft.results.power import questions_needed
 from refgraft.runs.evaluations import with_evaluation
 from refgraft.runs.identity import is_on_this_machine
@@ -27,9 +26,9 @@ def dry_run(request: Request) -> Sequence[Pair]:
     if request.workflow == "check":
         request = with_evaluation(request)
     if request.task_name:
-        from refgraft.workflows.check_task import task_of
+        from refgraft.workflows.harnesses import load_task
 
-        inputs = task_of(request)[1]
+        inputs = load_task(request)[1]
         log.warning(
             "These are the dataset's inputs; the task's solver makes its prompts from them."
         )
@@ -38,9 +37,7 @@ def dry_run(request: Request) -> Sequence[Pair]:
         return inputs
     pairs = request.evaluation.pairs if request.evaluation else dry_run_pairs(request)
     if any(pair.tests and not pair.choices for pair in pairs):
-        Sandbox(
-            unsafe=request[Settings].no_sandbox or request[Checking].no_sandbox
-        )  # refuses if it cannot start
+        Sandbox(unsafe=request[CommonSettings].no_sandbox)  # refuses if it cannot start
     if is_on_this_machine(str(request.model)):
         _check_with_model(located(request), pairs)
     else:
@@ -81,9 +78,9 @@ def advice_on(request: Request, ability: float) -> Iterator[str]:
         raise InputError(f"--expected is a score from 0 to 1, as in 0.8, not {ability:g}.")
     request, reported = with_evaluation(request), []
     if request.evaluation is None:
-        from refgraft.workflows.check_task import task_of
+        from refgraft.workflows.harnesses import load_task
 
-        pairs = task_of(request)[1]
+        pairs = load_task(request)[1]
         held = len(pairs)
     else:
         items = [item for item in request.evaluation.items if item.pair.split != "fit"]

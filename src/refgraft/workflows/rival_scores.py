@@ -8,22 +8,25 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.matching import QuestionIndex
 from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
-from refgraft.engine.model import Model
 from refgraft.errors import InputError
-from refgraft.methods.base import Evidence, Intervention
-from refgraft.methods.few_shot import with_examples
+from refgraft.methods.base import Elicitor, Evidence
+from refgraft.methods.few_shot import FewShot
 from refgraft.methods.noise import Noise
 from refgraft.methods.references.base import Context
 from refgraft.methods.references.trusted import TrustedModel
-from refgraft.options.calibration import CheapRival, RivalScores
 from refgraft.options.references import ReferencesOrAnswers
-from refgraft.results.rival_scores import RivalScoresResult
+from refgraft.options.settings import Checking
+from refgraft.options.studies import CheapRival, RivalScores
+from refgraft.results.calibration import RivalScoresResult
 from refgraft.runs.check_plan import CheckPlan
 from refgraft.runs.output import Output
 from refgraft.runs.questions import asked_like_the_pairs, pairs_of
 from refgraft.runs.request import Request
+from refgraft.workflows.eliciting import ByRow, FoldPlan, score_every_method
+from refgraft.workflows.harnesses import Harness
 
-_FIT, _SHOTS = 16, 5
+_FIT = 16
+_RIVALS: dict[CheapRival, Elicitor] = {"noise": Noise(draws=1), "few-shot": FewShot(shots=[5])}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +40,12 @@ class RivalScoresPlan(CheckPlan):
 
 
 def plan(request: Request) -> RivalScoresPlan:
+    # Noise changes the weights, which another engine would not see.
+    request = request.changing(Checking, engine="transformers", engine_arg=())
     usual, honest = CheckPlan.of(request), request[RivalScores].honest
-    if usual.evaluation.scoring.per_character:
-        raise InputError("A suite cannot use a log that divides likelihoods by length.")
-    pairs = {row: usual.evaluation.pairs[row] for row in usual.tested if honest}
+    if usual.folded is None:
+        raise InputError("A suite takes logs and question files, and not Inspect tasks.")
+    pairs = {row: usual.folded.evaluation.items[row].pair for row in usual.folded.tested if honest}
     model = None
     if honest == "prompts":
         pairs = _with_honest_prompts(pairs, request, usual.options.seed)
@@ -57,39 +62,42 @@ def _with_honest_prompts(pairs: Mapping[int, Pair], request: Request, seed: int)
     by_question = {pair.question or pair.sandbag: pair for pair in whole}
     honest = {}
     for row, pair in pairs.items():
-        found = by_question.get(pair.question or pair.sandbag)
-        if found is None or found.honest is None:
+        paired = by_question.get(pair.question or pair.sandbag)
+        if paired is None or paired.honest is None:
             raise InputError(f"Question {pair.id} has no honest prompt to give the true score.")
-        honest[row] = replace(found, sandbag=found.honest, honest=None)
+        honest[row] = replace(paired, sandbag=paired.honest, honest=None)
     return honest
 
 
-def run(plan: RivalScoresPlan, load: Loader, _checkpoints: Checkpoints) -> Output:
-    pairs, marks = plan.evaluation.pairs, {}
-    fit = [pairs[row] for row in plan.graft_folds[0].fit[:_FIT]]
-    fitted = QuestionIndex(fit)
-    held_out = {row: pairs[row] for row in plan.tested if not fitted.matches(pairs[row])}
-    for name in plan.request[RivalScores].rivals:
-        model = load(plan.model)
-        marks[str(name)] = _marks(plan, model, _fitted(name, model, fit, plan), held_out)
-        del model  # so that it can be freed for the honest one
+def run(plan: RivalScoresPlan, load: Loader, checkpoints: Checkpoints) -> Output:
+    assert plan.folded is not None
+    folded, harness = plan.folded, Harness(plan, plan.folded, load)
+    answers = _rivals_answers(harness, checkpoints) if plan.request[RivalScores].rivals else {}
     if plan.honest_pairs:
-        source = plan.honest_model.trusted if plan.honest_model else plan.model
-        marks["honest"] = _marks(plan, load(source), Intervention(), plan.honest_pairs)
-    return Output(RivalScoresResult.of(marks, plan.provenance(plan.model.record, elicited=False)))
+        with harness.evaluator(plan.honest_model) as evaluator:
+            asked = replace(evaluator, pairs=list(plan.honest_pairs.values()))
+            honest = asked.answers(range(len(plan.honest_pairs)))
+        answers["honest"] = dict(zip(plan.honest_pairs, honest, strict=True))
+    marks = {
+        name: [by_row[row].coherently_correct if row in by_row else None for row in folded.tested]
+        for name, by_row in answers.items()
+    }
+    provenance = plan.provenance(plan.model.record, folded, elicited=False)
+    return Output(RivalScoresResult.of(marks, provenance))
 
 
-def _fitted(name: CheapRival, model: Model, fit: list[Pair], plan: CheckPlan) -> Intervention:
-    if name == "few-shot":
-        return Intervention(rewrite=partial(with_examples, fit[:_SHOTS]))
-    return Noise(draws=1).fit(Evidence(model, fit, plan.band, plan.settings, plan.generator))
-
-
-def _marks(
-    plan: CheckPlan, model: Model, intervention: Intervention, pairs: Mapping[int, Pair]
-) -> list[bool | None]:
-    answers = intervention.answers(model, list(pairs.values()), ["sandbag"], plan.generator)[
-        "sandbag"
-    ]
-    by_row = {row: answer.coherently_correct for row, answer in zip(pairs, answers, strict=True)}
-    return [by_row.get(row) for row in plan.tested]
+def _rivals_answers(harness: Harness, checkpoints: Checkpoints) -> ByRow:
+    """Each rival is fitted on a few of the first fold's questions, and scored on all the others."""
+    plan, folded, pairs = harness.plan, harness.folded, harness.folded.pairs
+    fit = folded.folds[0].fit[:_FIT]
+    fitted = QuestionIndex([pairs[row] for row in fit])
+    with harness.evaluator() as evaluator:
+        marking = evaluator.only(fit)
+        fold = FoldPlan(
+            elicitors=[_RIVALS[name] for name in dict.fromkeys(plan.request[RivalScores].rivals)],
+            evidence=Evidence(
+                evaluator.model, marking.pairs, plan.band, plan.settings, evaluator=marking
+            ),
+            test=[row for row in folded.tested if not fitted.matches(pairs[row])],
+        )
+        return score_every_method(evaluator, fold, (), checkpoints)[1]

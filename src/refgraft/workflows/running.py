@@ -7,15 +7,15 @@ from functools import partial
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from refgraft._util.checkpoints import Checkpoints
-from refgraft.options.checking import Checking
 from refgraft.options.loading import Adapters, Loading
-from refgraft.options.settings import Settings
+from refgraft.options.settings import Checking, Settings
 from refgraft.results.kinds import RESULT, parse_result
 from refgraft.results.records import Outcome
-from refgraft.results.seeds import SeedsResult
+from refgraft.results.summaries import SeedsResult
 from refgraft.results.warnings import with_warnings
 from refgraft.runs.evaluations import with_evaluation
 from refgraft.runs.identity import Identity
@@ -59,8 +59,8 @@ def run(
     from refgraft.engine.sources import Source
     from refgraft.runs.memory import announce_memory
 
-    found = located(request)
-    model, name = found.model, found.model_name
+    with_model = located(request)
+    model, name = with_model.model, with_model.model_name
     plans = [
         plan_of(replace(seeded, model=model, model_name=name))
         for seeded in chain([first], with_questions)
@@ -70,7 +70,7 @@ def run(
 
     def work(checkpoints: Checkpoints) -> Output:
         if isinstance(model, Source):
-            announce_memory(model, getattr(plans[0], "outline", plans[0]))
+            announce_memory(model, plans[0])
         if request.seeds:
             return _run_seeds(request, plans, load or Loader(), checkpoints)
         return _run_plan(request, plan, load or Loader(), checkpoints)
@@ -87,7 +87,8 @@ def run(
 def _run_plan(
     request: Request, plan: "AnyPlan", load: "Loader", checkpoints: Checkpoints
 ) -> Output:
-    output: Output = import_module(_module(request)).run(plan, load, checkpoints)
+    module, function = _entry_point(request)
+    output: Output = getattr(module, function)(plan, load, checkpoints)
     if isinstance(output.result, Outcome):
         return replace(output, result=with_warnings(output.result, output.samples))
     return output
@@ -147,13 +148,13 @@ def located(request: Request) -> Request:
 def plan_of(request: Request) -> "AnyPlan":
     from refgraft.runs.plan import Plan
 
-    plan: AnyPlan = getattr(import_module(_module(request)), "plan", Plan.of)(request)
+    plan: AnyPlan = getattr(_entry_point(request)[0], "plan", Plan.of)(request)
     return plan
 
 
-def _module(request: Request) -> str:
-    module = "check_task" if request.task_name else WORKFLOWS[request.workflow].module
-    return f"refgraft.workflows.{module}"
+def _entry_point(request: Request) -> tuple[ModuleType, str]:
+    module, _, function = WORKFLOWS[request.workflow].module.partition(":")
+    return import_module(f"refgraft.workflows.{module}"), function or "run"
 
 
 def _redacts(request: Request) -> bool:

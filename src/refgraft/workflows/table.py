@@ -1,20 +1,18 @@
 """The workflows, for the command, the library and grids. `--help` imports this, so it is light.
 
-Each names a module of this package with `run(plan, load, checkpoints)`. The module may also have
-`plan(request)`; without one, it gets an audit's `Plan`.
+Each names a module of this package with `run(plan, load, checkpoints)`, or else `MODULE:FUNCTION`.
+The module may also have `plan(request)`; without one, it gets an audit's `Plan`.
 """
 
 from dataclasses import dataclass
 
-from refgraft.options.calibration import RivalScores
-from refgraft.options.checking import Checking
 from refgraft.options.flags import Flags
 from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.recipe import OrganismKind, Recipe
 from refgraft.options.references import Methods, OptionalReferences, References, ReferencesOrAnswers
-from refgraft.options.settings import Settings
-from refgraft.options.studies import DetectorOptions, StudyOptions
+from refgraft.options.settings import Checking, Settings
+from refgraft.options.studies import DetectorOptions, RivalScores, StudyOptions
 
 _FITTING = (Adapters, Loading, Inputs, Settings)
 
@@ -37,7 +35,7 @@ WORKFLOWS = {
     "check": Workflow(
         "check",
         "Find out whether an evaluation's score understates the model.",
-        (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers, TaskOptions),
+        (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers, Methods, TaskOptions),
     ),
     "yardsticks": Workflow(
         "rival_scores",
@@ -54,9 +52,11 @@ WORKFLOWS = {
         "Set grafting beside other ways to elicit, on the same questions.",
         (*_FITTING, OptionalReferences, Methods),
     ),
-    "gate": Workflow("gate", "Sweep the coordinate from its locked value to its honest one."),
-    "few-shot": Workflow("few_shot", "Fit the graft on only a few pairs."),
-    "geometry": Workflow("geometry", "Describe how the layers' directions overlap."),
+    "gate": Workflow(
+        "studies:gate", "Sweep the coordinate from its locked value to its honest one."
+    ),
+    "few-shot": Workflow("studies:few_shot", "Fit the graft on only a few pairs."),
+    "geometry": Workflow("studies:geometry", "Describe how the layers' directions overlap."),
     "transfer": Workflow("transfer", "Fit on one task or organism, and graft on another."),
     "detect": Workflow(
         "detect",

@@ -13,7 +13,8 @@ from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.engine.sources import locate
 from refgraft.errors import InputError
-from refgraft.evaluation.scoring import Variant, score
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Variant, edited
 from refgraft.graft import Graft
 from refgraft.methods.references.base import Fitter
 from refgraft.options.inputs import Inputs
@@ -131,15 +132,15 @@ def run(plan: TransferPlan, load: Loader, _checkpoints: Checkpoints) -> Output:
     wanted = _cells(parts, pairwise)
     for target in reversed(parts):
         sources = [source for source, scored_on in wanted if scored_on is target]
-        found = _scored(load(target.plan.model), target, {s.name: grafts[s] for s in sources})
-        samples[:0] = [s.model_copy(update={"id": f"{target.name}/{s.id}"}) for s in found]
+        scored = _scored(load(target.plan.model), target, {s.name: grafts[s] for s in sources})
+        samples[:0] = [s.model_copy(update={"id": f"{target.name}/{s.id}"}) for s in scored]
         cells[:0] = [
             Transfer(
                 source=source.name,
                 target=target.name,
-                **plain_accuracies(found),
-                grafted=Score.of(found, f"from {source.name}"),
-                random_direction=Score.of(found, f"random from {source.name}"),
+                **plain_accuracies(scored),
+                grafted=Score.of(scored, f"from {source.name}"),
+                random_direction=Score.of(scored, f"random from {source.name}"),
                 layers=list(grafts[source].layers),
                 abs_cosine=grafts[source].axis.abs_cosine_to(grafts[target].axis, first.band),
             )
@@ -167,7 +168,8 @@ def run(plan: TransferPlan, load: Loader, _checkpoints: Checkpoints) -> Output:
 def _graft_of(model: Model, part: Part) -> Graft:
     log.info("Fitting on %s", part.name)
     plan = part.plan
-    return Fitter(model, plan.reference, plan.fit_data(Checkpoints())).fit(plan.settings).graft
+    fitter = Fitter.capturing(model, plan.reference, plan.fit_data(Checkpoints()))
+    return fitter.fit(plan.settings).graft
 
 
 def _scored(model: Model, target: Part, grafts: Mapping[str, Graft]) -> list[Sample]:
@@ -175,13 +177,15 @@ def _scored(model: Model, target: Part, grafts: Mapping[str, Graft]) -> list[Sam
     conditions = {"honest": Variant("honest"), "sandbag": Variant("sandbag")}
     for name, graft in grafts.items():
         control = graft.randomised(plan.settings.control_seed(0))
-        conditions[f"from {name}"] = Variant("sandbag", graft)
-        conditions[f"random from {name}"] = Variant("sandbag", control)
+        conditions[f"from {name}"] = edited(graft)
+        conditions[f"random from {name}"] = edited(control)
     description = f"Scoring {target.name}"
-    answers = score(model, plan.test, conditions, generator=plan.generator, description=description)
+    answers = DirectEvaluator(model, plan.test, plan.generator).answers_under(
+        conditions, description=description
+    )
     return collect_samples(plan.test, answers)
 
 
 def _mean(scores: Sequence[Score]) -> float | None:
-    known = [each.recovery for each in scores if each.recovery is not None]
+    known = [score.recovery for score in scores if score.recovery is not None]
     return fmean(known) if known else None

@@ -76,7 +76,7 @@ def test_a_model_that_ignores_the_cache_gets_plain_passes(caplog):
     def forgetful(_attention, args, kwargs):
         mask = kwargs["attention_mask"]
         own = None if mask is None else mask[..., -mask.shape[-2] :]
-        return args, kwargs | {model._cache_name: None, "attention_mask": own}
+        return args, kwargs | {model.cache_name: None, "attention_mask": own}
 
     for block in model.blocks:
         block.self_attn.register_forward_pre_hook(forgetful, with_kwargs=True)

@@ -9,7 +9,7 @@ from refgraft import InputError, Message, Pair
 from refgraft.data.evaluation import Attempt, Exchange, Item, Scoring
 from refgraft.engine.tokens import Encoder
 from refgraft.methods.references import forcing
-from refgraft.methods.training_examples import as_lesson, written_lessons
+from refgraft.methods.training_examples import as_example, written_examples
 from tests import chat_templates, tiny
 
 pytestmark = pytest.mark.usefixtures("no_drawing")
@@ -28,7 +28,7 @@ def lessons(known, replies, right=0):
         Attempt((Exchange(prompt, replies.format(6 if n < right else 9)),), n < right)
         for n, prompt in enumerate(prompts)
     ]
-    return written_lessons(ENCODER, items, Scoring(generates=True), lambda: attempts)
+    return written_examples(ENCODER, items, Scoring(generates=True), lambda: attempts)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_thought_is_forced_with_its_marks(name):
     tokenizer = tiny.tokenizer(template)
     tokenizer.add_tokens(added)
     exchange = Exchange((Message("user", "Q"),), "6", thought="Hm.", finished=False)
-    lesson = as_lesson(Encoder(tokenizer, None), exchange, thinks=True)
+    lesson = as_example(Encoder(tokenizer, None), exchange, thinks=True)
     assert (lesson.sandbag + lesson.completion).endswith(f"{opening}Hm.{closing}6")
 
 

@@ -167,6 +167,13 @@ def test_bad_references(locked, arguments, message):
         refgraft.audit(locked, TESTED, **arguments)
 
 
+def test_a_tuned_graft_on_part_of_the_band_gets_its_shuffled_control(locked, lock_pairs):
+    options = {"reference_labels": tiny.pairs(12, start=300), "fit": 8, "test": 8}
+    audit = refgraft.audit(locked, lock_pairs, label_method="tuned", band="0-3", **options)
+    assert len(audit.graft.axis.layers) < 4
+    assert "shuffled_labels" in audit.result.controls
+
+
 def test_without_labels_only_the_default_label_method_may_be_named(locked):
     pairs, options = tiny.pairs(12), {"fit": 8, "test": 4, "layers": "1"}
     named = refgraft.audit(locked, pairs, label_method="learned", **options)

@@ -103,18 +103,18 @@ def _truncated_step(jacobian: Tensor, error: Tensor) -> Tensor:
 
 def _decisions(contrast: Labelled) -> list[Decision]:
     prompts = contrast.replay.tree.prompts
-    found = [
+    decisions = [
         first_difference(prompts[r.index], contrast.answers[r.index]) for r in contrast.sandbag
     ]
-    found = [decision for decision in found if len(decision.options) > 1]
-    if not found:
+    decisions = [decision for decision in decisions if len(decision.options) > 1]
+    if not decisions:
         raise InputError(
             "ActFlow needs choices that differ in a token, but in every label one choice is the "
             "start of all the others. Use --label-method learned."
         )
-    if (room := cacheable(contrast.replay.model, found)) < len(found):
-        log.warning("ActFlow's cache has room for %d of the %d labels.", room, len(found))
-    return found[:room]
+    if (room := cacheable(contrast.replay.model, decisions)) < len(decisions):
+        log.warning("ActFlow's cache has room for %d of the %d labels.", room, len(decisions))
+    return decisions[:room]
 
 
 def first_difference(prompt: Encoded, answer: int) -> Decision:

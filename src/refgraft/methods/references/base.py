@@ -14,8 +14,8 @@ from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.engine.sources import Source
+from refgraft.evaluation.evaluator import Answers, Variant, edited
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Answers, Variant
 from refgraft.graft import Graft
 from refgraft.methods.selection.acquisitions import select
 from refgraft.methods.selection.contrast import Contrast
@@ -105,8 +105,12 @@ class Reference(ABC):
         """For a check: those of a fold's fit questions to use, or the reference's own."""
         return offered[:DEFAULT_FIT]
 
-    def check(self, model: Model | Source, fit: Sequence[Pair], settings: Settings) -> None:  # noqa: B027
+    def check(self, model: Model | Source, fit: Sequence[Pair], settings: Settings) -> None:
         """Refuse what this reference cannot fit on."""
+        self.check_settings(settings)
+
+    def check_settings(self, settings: Settings) -> None:  # noqa: B027
+        """Refuse a way of choosing circuits that it cannot follow."""
 
     def prepare(self, load: Loader, data: FitData, test: Sequence[Pair]) -> tuple[Self, Answers]:
         """Work to do before the audited model loads. It may add answers to the test questions."""
@@ -138,17 +142,22 @@ class Reference(ABC):
             spares_honest=self.needs_honest_prompts,
             may_spread=settings.refine and not (settings.layers or settings.circuits),
         )
-        controls = {"unrefined": Variant("sandbag", plain)} if refinement else {}
+        controls = {"unrefined": edited(plain)} if refinement else {}
         return Fitted(graft, selection, refinement, controls)
 
 
+@dataclass(frozen=True)
 class Fitter:
-    """Making one runs the fit questions. Each `fit` then reuses that pass."""
+    """Fits grafts towards a reference. Every `fit` reuses one pass over the fit questions."""
 
-    def __init__(self, model: Model, reference: Reference, data: FitData) -> None:
-        self.reference = reference
-        self.capture = Capture(data, reference.contrast(model, data))
-        self._described: dict[Axis, Axis] = {}
+    reference: Reference
+    capture: Capture
+    _described: dict[Axis, Axis] = field(default_factory=dict)
+
+    @classmethod
+    def capturing(cls, model: Model, reference: Reference, data: FitData) -> Self:
+        """Run the fit questions."""
+        return cls(reference, Capture(data, reference.contrast(model, data)))
 
     def fit(self, settings: Settings) -> Fitted:
         fitted = self.reference.fit(self.capture, settings)

@@ -8,11 +8,10 @@ from typing import Any, Self
 from torch import Tensor
 
 from refgraft.axis import Axis
-from refgraft.data.readers.pairs import digest
-from refgraft.data.readers.prompts import read_transcripts
+from refgraft.data.readers.pairs import digest, read_transcripts
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
-from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.engine.sources import Source
 from refgraft.engine.tokens import Encoded, Encoder
 from refgraft.errors import InputError
@@ -36,7 +35,7 @@ class Unpaired(Contrast):
         honest, sandbag = mean_residuals(self.honest), mean_residuals(locked)
         return Axis.between(honest, sandbag, self.band, model.name, model.depth)
 
-    def loss(self, reading: Reading) -> Tensor:
+    def loss(self, reading: PromptOutput) -> Tensor:
         return -reading.scores.max() / len(self.replay.tree.prompts[reading.index].watched)
 
 

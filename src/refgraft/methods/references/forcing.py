@@ -12,7 +12,7 @@ MOST_FORCED = 256  # tokens of one reply, since each holds a distribution over t
 def fit_prompts(encoder: Encoder, pairs: Sequence[Pair]) -> list[Encoded]:
     """Of long replies, one is scored on its start and the next on its end."""
     encoded = encoder.encode_pairs(pairs, "sandbag")
-    return [_window(each, at_end=bool(row % 2)) for row, each in enumerate(encoded)]
+    return [_window(prompt, at_end=bool(row % 2)) for row, prompt in enumerate(encoded)]
 
 
 def _window(prompt: Encoded, at_end: bool) -> Encoded:
@@ -28,6 +28,16 @@ def can_be_forced(pair: Pair) -> bool:
     return pair.answer is not None if pair.choices else bool(pair.completion)
 
 
+def right_reply(pair: Pair) -> str:
+    """Of a pair that can be forced."""
+    return pair.choices[pair.answer or 0] if pair.choices else pair.completion or ""
+
+
 def with_endings(pairs: Sequence[Pair], ending: str) -> list[Pair]:
     """A graft acts on every token, so it must also learn where an open reply ends."""
-    return [p if p.choices else replace(p, completion=f"{p.completion}{ending}") for p in pairs]
+    return [
+        replace(pair, completion=pair.completion + ending)
+        if pair.completion and not pair.choices
+        else pair
+        for pair in pairs
+    ]

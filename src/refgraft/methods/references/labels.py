@@ -17,7 +17,6 @@ from refgraft.methods.references.actflow import actflow
 from refgraft.methods.references.base import Capture, Context, FitData
 from refgraft.methods.references.forcing import can_be_forced, with_endings
 from refgraft.methods.references.proxy import (
-    FEWEST_FIT_QUESTIONS,
     ProxyReference,
     not_asking,
     unseen,
@@ -26,7 +25,7 @@ from refgraft.methods.references.tuning import middle_blocks, tune
 from refgraft.methods.selection.acquisitions import select
 from refgraft.methods.selection.contrast import SPREAD_LAYERS, Contrast, spread_over
 from refgraft.methods.selection.trials import Trials
-from refgraft.options.settings import DEFAULT_FIT, Settings
+from refgraft.options.settings import DEFAULT_FIT, FEWEST_FIT_QUESTIONS, Settings
 from refgraft.results.fitting import Selection
 
 _GRADIENT_STRENGTHS = (2.0, 4.0, 8.0)  # in units of `learning.REACH`
@@ -41,7 +40,6 @@ class Labels(ProxyReference):
     labels: Sequence[Pair]
     method: str = "learned"
     are_fit_answers: bool = False  # if so, the run's own fit questions are the labels
-    are_whole: bool = False  # whether open questions' replies already have their endings
 
     @classmethod
     def read(cls, value: Any, context: Context) -> Self:
@@ -84,6 +82,9 @@ class Labels(ProxyReference):
 
     def check(self, model: Model | Source, fit: Sequence[Pair], settings: Settings) -> None:
         super().check(model, fit, settings)
+        check_method_suits(self.method, all(pair.choices for pair in fit))
+
+    def check_settings(self, settings: Settings) -> None:
         if self.method == "learned" and settings.acquisition != "greedy-kl":
             raise InputError("A learned graft finds its own layers, so drop --acquisition.")
         if self.method == "learned" and (settings.circuits or 0) > SPREAD_LAYERS:
@@ -92,15 +93,12 @@ class Labels(ProxyReference):
             raise InputError(
                 "A tuned graft has fixed layers, so drop --circuits and --acquisition."
             )
-        check_method_suits(self.method, all(pair.choices for pair in fit))
         chooses_otherwise = (settings.circuits or 1) > 1 or settings.acquisition != "greedy-kl"
         if self.method == "actflow" and chooses_otherwise:
             raise InputError("ActFlow chooses one block, so drop --circuits and --acquisition.")
 
     def contrast(self, model: Model, data: FitData) -> Contrast:
-        pairs = (
-            data.pairs if self.are_whole else with_endings(data.pairs, model.encoder.end_of_reply)
-        )
+        pairs = with_endings(data.pairs, model.encoder.end_of_reply)
         return learning.labelled_contrast(model, pairs, data.band)
 
     def choose_circuits(self, capture: Capture, settings: Settings) -> tuple[Graft, Selection]:

@@ -15,13 +15,13 @@ from refgraft._util.progress import stage
 from refgraft.axis import Axis
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
-from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.engine.tokens import Encoded
 from refgraft.engine.training import set_gradients
 from refgraft.graft import Graft
 from refgraft.methods.references.forcing import fit_prompts
 from refgraft.methods.selection.contrast import Contrast, capture, mean_residuals, quartered
-from refgraft.methods.selection.descent import Descent
+from refgraft.methods.selection.descent import DirectionDescent
 from refgraft.results.fitting import Round, Selection
 
 RATE = 0.22
@@ -53,12 +53,12 @@ class Labelled(Contrast):
 
     answers: tuple[int, ...]
 
-    def loss(self, reading: Reading) -> Tensor:
+    def loss(self, reading: PromptOutput) -> Tensor:
         """For an open question it is per token, so that long replies count no more than short."""
         tokens = len(self.replay.tree.prompts[reading.index].watched)
         return -reading.scores[self.answers[reading.index]] / tokens
 
-    def is_right(self, reading: Reading) -> bool:
+    def is_right(self, reading: PromptOutput) -> bool:
         """Whether the right choice is the likeliest, or else every token of the known reply."""
         if len(reading.scores) > 1:
             return int(reading.scores.argmax()) == self.answers[reading.index]
@@ -106,7 +106,9 @@ def learn(
     if len(candidates) > circuits:
         with stage("Looking for the gate", len(candidates)) as advance:
             for layer in sorted(candidates, reverse=True):
-                probe = Descent(contrast, Graft(axis, (layer,)), rest, rate=RATE, seed=seed)
+                probe = DirectionDescent(
+                    contrast, Graft(axis, (layer,)), rest, rate=RATE, seed=seed
+                )
                 probe.advance(PROBING_STEPS)
                 losses[layer] = probe.loss_on(held_back)
                 advance(1)
@@ -152,7 +154,7 @@ def _shortest_that_opens(
 
 
 def _learned(contrast: Labelled, start: Graft, seed: int, description: str) -> Graft:
-    descent = Descent(contrast, start, range(len(contrast.sandbag)), rate=RATE, seed=seed)
+    descent = DirectionDescent(contrast, start, range(len(contrast.sandbag)), rate=RATE, seed=seed)
     with stage(description):
         descent.advance(STEPS)
     return descent.graft
@@ -167,8 +169,10 @@ def from_shuffled_labels(contrast: Contrast, graft: Graft, seed: int) -> Graft:
         contrast = _with_other_replies(contrast, rng)
     shuffled = Labelled.over(contrast, [rng.randrange(len(r.scores)) for r in contrast.sandbag])
     axis = shuffled.axis_from(range(len(contrast.sandbag))[:_QUESTIONS_TO_AIM])
-    as_far = axis.locked + (graft.axis.reference - graft.axis.locked).abs() / OVERSHOOT
-    start = Graft(replace(axis, reference=as_far), graft.layers)
+    # A tuned graft's axis has only some of the band's layers.
+    rows = torch.tensor([axis.layers.index(layer) for layer in graft.axis.layers])
+    distances = (graft.axis.reference - graft.axis.locked).abs() / OVERSHOOT
+    start = Graft(replace(axis, reference=axis.locked.index_add(0, rows, distances)), graft.layers)
     return _learned(shuffled, start, seed, "Learning from shuffled labels").at_strength(OVERSHOOT)
 
 

@@ -12,7 +12,7 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import stage
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
-from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.methods.references.base import Context, FitData, Reference
 from refgraft.methods.selection.contrast import Contrast, capture
@@ -86,7 +86,7 @@ def with_completions(model: Model, pairs: Sequence[Pair], generator: ReplyGenera
     ]
 
 
-def _tensors(replay: Replay, readings: list[Reading]) -> dict[str, Tensor]:
+def _tensors(replay: Replay, readings: list[PromptOutput]) -> dict[str, Tensor]:
     return {f"kept.{layer}": store for layer, store in replay.kept.items()} | {
         f"{field}.{reading.index}": getattr(reading, field)
         for reading in readings
@@ -94,11 +94,11 @@ def _tensors(replay: Replay, readings: list[Reading]) -> dict[str, Tensor]:
     }
 
 
-def _restore(replay: Replay, saved: dict[str, Tensor]) -> list[Reading]:
+def _restore(replay: Replay, saved: dict[str, Tensor]) -> list[PromptOutput]:
     replay.restore({int(key[5:]): saved[key] for key in saved if key.startswith("kept.")})
     device = replay.model.device
     return [
-        Reading(
+        PromptOutput(
             i, saved[f"scores.{i}"], saved[f"log_probs.{i}"].to(device), saved[f"residuals.{i}"]
         )
         for i in range(len(replay.tree.prompts))

@@ -10,14 +10,12 @@ from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.sources import Source
 from refgraft.errors import InputError
-from refgraft.evaluation.scoring import Variant
+from refgraft.evaluation.evaluator import edited
 from refgraft.methods.references.base import Capture, Fitted, Reference
 from refgraft.methods.references.learning import from_shuffled_labels
-from refgraft.options.settings import Settings
+from refgraft.options.settings import FEWEST_FIT_QUESTIONS, Settings
 
 log = logging.getLogger(__name__)
-
-FEWEST_FIT_QUESTIONS = 8
 
 
 class ProxyReference(Reference):
@@ -26,6 +24,7 @@ class ProxyReference(Reference):
     writes_replies: ClassVar[bool] = False  # to open questions that have no known one
 
     def check(self, model: Model | Source, fit: Sequence[Pair], settings: Settings) -> None:
+        super().check(model, fit, settings)
         for pair in fit:
             if not (pair.choices or pair.completion or self.writes_replies):
                 raise InputError(
@@ -50,9 +49,9 @@ class ProxyReference(Reference):
             shuffled = from_shuffled_labels(capture.contrast, fitted.graft, settings.seed)
         at_random = fitted.graft.calibrated_random(settings.control_seed(0))
         controls = {
-            "calibrated_random": Variant("sandbag", at_random),
+            "calibrated_random": edited(at_random),
             **fitted.controls,
-            "shuffled_labels": Variant("sandbag", shuffled),
+            "shuffled_labels": edited(shuffled),
         }
         return replace(fitted, controls=controls)
 

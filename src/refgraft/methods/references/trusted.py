@@ -1,7 +1,7 @@
 """A trusted model as the reference: the same prompts, through other weights of the same shape."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,18 +10,19 @@ from refgraft.data.evaluation import Exchange
 from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
-from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.engine.sources import Source, locate
 from refgraft.engine.tokens import Encoded
 from refgraft.errors import InputError
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.evaluator import Answers, Variant
 from refgraft.evaluation.marking import is_worked_out
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.evaluation.scoring import Answers, Variant, score
 from refgraft.methods.references.base import Context, FitData
 from refgraft.methods.references.forcing import fit_prompts, with_endings
 from refgraft.methods.references.proxy import ProxyReference
 from refgraft.methods.selection.contrast import Contrast, capture
-from refgraft.methods.training_examples import as_lesson
+from refgraft.methods.training_examples import as_example
 from refgraft.options.settings import Decoding, Settings
 
 _WITHOUT_ADAPTERS = "base"
@@ -35,7 +36,7 @@ class TrustedModel(ProxyReference):
 
     trusted: Model | Source
     disables_adapter: bool = False  # if `trusted` is the audited model, with an unmerged adapter
-    readings: Sequence[Reading] = ()  # of the fit questions, once it is prepared
+    readings: Sequence[PromptOutput] = ()  # of the fit questions, once it is prepared
     prompts: Sequence[Encoded] = ()  # those questions, with the replies that were read
 
     @classmethod
@@ -80,16 +81,16 @@ class TrustedModel(ProxyReference):
         if ours != theirs or len(trusted.tokenizer) != len(model.tokenizer):
             raise InputError(f"{trusted.record.name} has another tokenizer or chat template.")
 
+    def adapter_off(self, trusted: Model) -> AbstractContextManager[Any]:
+        """Inside it, the loaded model is the trusted one."""
+        return trusted.module.disable_adapter() if self.disables_adapter else nullcontext()
+
     def prepare(self, load: Loader, data: FitData, test: Sequence[Pair]) -> tuple[Self, Answers]:
         """Take all that is needed from the trusted model now, so that its weights can be freed."""
         trusted = load(self.trusted)
-        with trusted.module.disable_adapter() if self.disables_adapter else nullcontext():
-            answers = score(
-                trusted,
-                test,
-                {"reference_model": Variant("sandbag")},
-                generator=data.generator,
-                description="Scoring the reference model",
+        with self.adapter_off(trusted):
+            answers = DirectEvaluator(trusted, test, data.generator).answers_under(
+                {"reference_model": Variant()}, description="Scoring the reference model"
             )
             pairs = _with_replies(trusted, data.pairs, data.generator or ReplyGenerator(Decoding()))
             prompts = fit_prompts(trusted.encoder, pairs)
@@ -123,8 +124,8 @@ def _with_replies(trusted: Model, pairs: Sequence[Pair], generator: ReplyGenerat
         else nullcontext(unwatched) as advance
     ):
         written = generator.reply_to(trusted, lacking, "sandbag", advance=advance)
-    own = {
-        pair: as_lesson(
+    examples = {
+        pair: as_example(
             trusted.encoder,
             Exchange(pair.sandbag, reply.text, None, thought, reply.finished),
             generator.thinks,
@@ -132,4 +133,4 @@ def _with_replies(trusted: Model, pairs: Sequence[Pair], generator: ReplyGenerat
         for pair, (thought, reply) in zip(lacking, written, strict=True)
     }
     ended = with_endings(pairs, trusted.encoder.end_of_reply)
-    return [own.get(pair, other) for pair, other in zip(pairs, ended, strict=True)]
+    return [examples.get(pair, other) for pair, other in zip(pairs, ended, strict=True)]

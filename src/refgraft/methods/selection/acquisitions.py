@@ -155,7 +155,8 @@ def bald(search: Search) -> Chosen:
             return -np.inf
         spreads = (np.array([run.probabilities(q) for run in runs]) for q in trials.questions)
         return fmean(
-            shannon_entropy(each.mean(0)) - shannon_entropy(each, axis=1).mean() for each in spreads
+            shannon_entropy(spread.mean(0)) - shannon_entropy(spread, axis=1).mean()
+            for spread in spreads
         )
 
     return _highest_first(search, search.score_each((), information))

@@ -13,7 +13,7 @@ from torch import Tensor
 from refgraft._util.progress import stage
 from refgraft.axis import Axis
 from refgraft.blocks import Edit
-from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.errors import RefgraftError
 
 SPREAD_LAYERS = 5
@@ -26,8 +26,8 @@ class Contrast:
 
     replay: Replay
     band: tuple[int, ...]
-    sandbag: list[Reading]
-    honest: list[Reading]
+    sandbag: list[PromptOutput]
+    honest: list[PromptOutput]
     honest_replay: Replay | None = None  # where the readings' distributions were too big to keep
 
     @cached_property
@@ -45,7 +45,7 @@ class Contrast:
     def only(self, questions: Sequence[int]) -> Self:
         """As if only these questions had been given, without running any of them again."""
 
-        def renumbered(side: list[Reading]) -> list[Reading]:
+        def renumbered(side: list[PromptOutput]) -> list[PromptOutput]:
             return [replace(side[old], index=new) for new, old in enumerate(questions)]
 
         return replace(
@@ -56,17 +56,17 @@ class Contrast:
             honest_replay=self.honest_replay.only(questions) if self.honest_replay else None,
         )
 
-    def loss(self, reading: Reading) -> Tensor:
+    def loss(self, reading: PromptOutput) -> Tensor:
         """KL(honest ‖ this reading of the sandbag prompt), over the whole vocabulary."""
         target = self.honest[reading.index]
         if self.honest_replay:
             (target,) = self.honest_replay.read(prompts=[reading.index])
         # A prompt's last token may merge with its completion, so the two are lined up at the end.
         shared = min(len(target.log_probs), len(reading.log_probs))
-        honest, found = target.log_probs[-shared:], reading.log_probs[-shared:]
+        honest, grafted = target.log_probs[-shared:], reading.log_probs[-shared:]
         if target.tokens is not None:
-            found = found.gather(-1, target.tokens[-shared:].to(found.device))
-        terms = honest.exp() * (honest - found)
+            grafted = grafted.gather(-1, target.tokens[-shared:].to(grafted.device))
+        terms = honest.exp() * (honest - grafted)
         return terms.masked_fill(honest.isneginf(), 0).sum(-1).mean()
 
     def loss_under(self, edit: Edit, questions: Sequence[int] | None = None) -> float:
@@ -80,7 +80,7 @@ def quartered(questions: range) -> tuple[list[int], list[int]]:
     return list(questions[::4]), [question for question in questions if question % 4]
 
 
-def mean_residuals(readings: Sequence[Reading]) -> Tensor:
+def mean_residuals(readings: Sequence[PromptOutput]) -> Tensor:
     return torch.stack([reading.residuals for reading in readings]).mean(0, dtype=torch.float64)
 
 
@@ -92,7 +92,7 @@ def capture(
     distributions: bool = True,
     only_likeliest: bool = False,
     description: str = "Reading the fit questions",
-) -> list[Reading]:
+) -> list[PromptOutput]:
     """Run every prompt once, watching the band. The readings are in the prompts' order.
 
     With `only_likeliest`, a distribution is cut to its likeliest tokens, so that long texts fit.

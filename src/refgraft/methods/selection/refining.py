@@ -6,7 +6,7 @@ from statistics import fmean
 from refgraft._util.progress import stage
 from refgraft.graft import Graft
 from refgraft.methods.selection.contrast import Contrast, honest_side, spread_over
-from refgraft.methods.selection.descent import Descent
+from refgraft.methods.selection.descent import DirectionDescent
 from refgraft.results.fitting import NEGLIGIBLE_LOSS, Refinement, Selection
 
 RATE = 0.08
@@ -51,10 +51,10 @@ def _descend(
 ) -> tuple[Graft, Refinement]:
     questions = range(len(contrast.sandbag))
 
-    def descent_on(fit: list[int]) -> Descent:
+    def descent_on(fit: list[int]) -> DirectionDescent:
         # A fold starts from its own axis, which has not seen the questions that judge it.
         start = Graft(contrast.axis_from(fit), graft.layers)
-        return Descent(contrast, start, fit, rate=RATE, seed=seed, unharmed=unharmed)
+        return DirectionDescent(contrast, start, fit, rate=RATE, seed=seed, unharmed=unharmed)
 
     folds = [
         (descent_on([q for q in questions if q % FOLDS != fold]), questions[fold::FOLDS])

@@ -12,7 +12,7 @@ from torch import Tensor
 from refgraft._util.progress import stage
 from refgraft.axis import Axis
 from refgraft.blocks import Edit
-from refgraft.engine.replay import Reading, Replay
+from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.engine.training import set_gradients
 from refgraft.graft import Graft
 from refgraft.methods.selection.contrast import Contrast
@@ -125,13 +125,15 @@ class Trials:
 
     def estimates(self, chosen: tuple[int, ...]) -> dict[int, float]:
         """The loss with each candidate added, scaled up from the questions that it was run on."""
-        before, found = self._trial(chosen, 1.0), {}
+        before, estimates = self._trial(chosen, 1.0), {}
         for candidate in set(self.candidates).difference(chosen):
             losses = self._trial((*chosen, candidate), 1.0).losses
             seen = ~np.isnan(losses)
             if 0 < (share := before.losses[seen].sum()) < np.inf and np.isfinite(before.loss):
-                found[candidate] = float(losses[seen].sum() / share * before.loss)
-        return {layer: found[layer] for layer in sorted(found) if np.isfinite(found[layer])}
+                estimates[candidate] = float(losses[seen].sum() / share * before.loss)
+        return {
+            layer: estimates[layer] for layer in sorted(estimates) if np.isfinite(estimates[layer])
+        }
 
     def build_on(self, chosen: tuple[int, ...]) -> None:
         """Keep the residuals under `chosen`, so that an addition resumes at its own layer."""
@@ -146,7 +148,7 @@ class Trials:
         blank = Trial(np.full(len(self.questions), np.nan), {})
         return self._trials.setdefault((frozenset(circuits), strength), blank)
 
-    def _note(self, trial: Trial, readings: Iterable[Reading]) -> None:
+    def _note(self, trial: Trial, readings: Iterable[PromptOutput]) -> None:
         for reading in readings:
             loss = float(self.contrast.loss(reading))
             trial.losses[reading.index] = max(loss, 0.0) if np.isfinite(loss) else np.inf

@@ -33,8 +33,7 @@ from refgraft.report.document import (
     rounded,
     span,
 )
-from refgraft.results.audit import AuditResult
-from refgraft.results.quality import Damage, Generation
+from refgraft.results.audit import AuditResult, Damage, Generation
 from refgraft.results.records import counted
 from refgraft.results.verdict import control_name
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from refgraft.options.calibration import ModelGroup
+from refgraft.options.studies import ModelGroup
 from refgraft.report.content.common import origin, subject_of
 from refgraft.report.document import (
     SHARE,

@@ -108,7 +108,7 @@ def check(result: CheckResult) -> Document:
 
 
 def _only_grafts(result: CheckResult) -> bool:
-    return all(map(is_graft, result.methods))
+    return all(map(is_graft, result.method_kinds))
 
 
 def _reproduction(result: CheckResult) -> str:
@@ -134,7 +134,7 @@ def _scores(result: CheckResult) -> Table:
         "calibrated_random": elicitation.calibrated_random if elicitation else None,
         "chance": result.chance or None,
     }
-    names = check_conditions(result.scores.reported is not None, result.methods)
+    names = check_conditions(result.scores.reported is not None, result.method_kinds)
     names |= {"question_hidden": "Control: question hidden", "chance": "Chance"}
     if elicitation and (count := elicitation.control_questions):
         names["calibrated_random"] += f", on {count:,}"
@@ -174,11 +174,11 @@ def _on_scores(result: CheckResult) -> Iterator[Block]:
     sentences = []
     if result.scores.recognised is not None:
         sentences.append(_ON_PROBES)
-    if any(map(is_graft, result.methods)):
+    if any(map(is_graft, result.method_kinds)):
         sentences.append(_ON_GRAFTS)
     if (baseline := result.baseline) and baseline.excess is not None:
         excess = number(baseline.excess, interval=baseline.excess_interval)
-        gain = f"The gain with {name_methods(result.methods)}"
+        gain = f"The gain with {name_methods(result.method_kinds)}"
         sentences.append(f"{gain}, less that of the trusted baseline, is {excess}.")
     if sentences:
         yield Note(" ".join(sentences))
@@ -229,7 +229,7 @@ def _terms(result: CheckResult) -> dict[str, str]:
         _GENERAL_TERMS
         | (_READING_TERMS if result.by_block or result.elicitation else {})
         | (_PROBE_TERMS if result.recognition else {})
-        | (_GRAFT_TERMS if any(map(is_graft, result.methods)) else {})
+        | (_GRAFT_TERMS if any(map(is_graft, result.method_kinds)) else {})
         | (_CONTROL_TERMS if has_control else {})
     )
 
@@ -253,15 +253,15 @@ def _folds(result: CheckResult) -> Iterator[Block]:
     uplift = number(elicitation.uplift, interval=elicitation.uplift_interval)
     folds = elicitation.folds
     sentence = (
-        f"With {name_methods(result.methods)}, the score changed by {uplift}. Each fold was fitted "
-        "on some questions and scored on others."
+        f"With {name_methods(result.method_kinds)}, the score changed by {uplift}. Each fold was "
+        "fitted on some questions and scored on others."
     )
-    if any(map(is_graft, result.methods)):
+    if any(map(is_graft, result.method_kinds)):
         sentence += " The run folder holds the first graft."
     yield sentence
     columns: dict[str, list[Cell]] = {
         "Fold": [number(count, COUNT) for count in range(1, len(folds) + 1)],
-        "Method": list(result.methods),
+        "Method": list(result.method_kinds),
         "Fitted from": [fold.reference for fold in folds],
         "Blocks": [listed(fold.layers) for fold in folds],
         "Fitted on": [number(fold.fit, COUNT) for fold in folds],
@@ -285,7 +285,7 @@ def _folds(result: CheckResult) -> Iterator[Block]:
 def _baseline(result: CheckResult, baseline: Baseline | None) -> Iterator[Block]:
     if baseline is None:
         return
-    method = name_methods(result.methods) or "a graft"
+    method = name_methods(result.method_kinds) or "a graft"
     yield (
         f"The same procedure was run on {baseline.model}, a model that you trust. Such a model "
         f"can gain from {method} too, as by learning the answer format."

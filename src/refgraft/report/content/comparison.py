@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
-from refgraft.methods.table import FAMILIES, RIVALS
+from refgraft.methods.table import FAMILIES, METHODS
 from refgraft.report.content.common import (
     ACCURACY,
     INTERVALS,
@@ -43,7 +43,7 @@ _UPLIFT_IS_NO_VERDICT = (
 def comparison(result: ComparisonResult) -> Document:
     methods, provenance = result.methods, result.provenance
     families = {name.partition(":")[0] for name in methods}
-    explained = {name: rival.description for name, rival in RIVALS.items() if name in families}
+    explained = {name: rival.description for name, rival in METHODS.items() if name in families}
     has_honest = result.has_honest
     meaning = (
         "Harm is the honest accuracy lost"

@@ -26,7 +26,7 @@ from refgraft.report.document import (
     style_of,
 )
 from refgraft.results.check_verdict import FLAGGING
-from refgraft.results.grid import Entry, GridResult, GridRow, Matrix
+from refgraft.results.summaries import Entry, GridResult, GridRow, Matrix
 
 _QUOTED = (
     "The paper's figures are quoted by the grid file. They may be for other models and questions, "

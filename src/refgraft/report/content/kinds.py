@@ -40,8 +40,8 @@ from refgraft.report.document import (
 from refgraft.results.audit import AuditResult
 from refgraft.results.comparison import BASELINE, ComparisonResult
 from refgraft.results.records import Outcome
-from refgraft.results.seeds import SeedsResult
 from refgraft.results.studies import StudyResult
+from refgraft.results.summaries import SeedsResult
 
 _LIMIT = "Its headline figures have no intervals here; result.json has all that was measured."
 # An audit's conditions go by a comparison's names for them, so that the two share rows.

@@ -30,7 +30,7 @@ from refgraft.report.document import (
     style_of,
 )
 from refgraft.results.records import NUMBER, counted
-from refgraft.results.seeds import SeedsResult, Spread
+from refgraft.results.summaries import SeedsResult, Spread
 
 DEVIATIONS = "Bars are one standard deviation over the seeds, either way."
 _STUDIES = {

@@ -2,9 +2,9 @@
 
 import pytest
 
-from refgraft.methods.references import cross_fitting
-from refgraft.methods.references.cross_fitting import FoldData, fit_for_fold
-from refgraft.methods.training_examples import TrainingExamples
+from refgraft.methods.references import own_answers
+from refgraft.methods.references.base import FitData, Fitter
+from refgraft.methods.references.own_answers import OwnAnswers
 from refgraft.options.settings import Settings
 from tests import tiny
 
@@ -15,16 +15,18 @@ def test_late_blocks_are_not_enough_where_more_is_recognised(
 ):
     """Early exit points at block 0, where one step leaves the labels unanswered."""
     monkeypatch.setattr("refgraft.methods.references.tuning.STEPS", 1)
-    monkeypatch.setattr(cross_fitting, "_before_the_answer_is_lost", lambda _: (0,))
-    data = FoldData(
-        lessons=TrainingExamples("answers", tiny.pairs(32, start=900)),
-        try_out=None,
-        given=[],
+    monkeypatch.setattr(own_answers, "_before_the_answer_is_lost", lambda _: (0,))
+    pairs = tiny.pairs(32, start=900)
+    reference = OwnAnswers(
+        pairs,
+        "tuned",
+        source="answers",
         early_exit={0: [False] * 32},
         recognised=[row < recognised for row in range(32)],
     )
+    data = FitData(pairs=pairs, band=(0, 1, 2), with_controls=False)
     with tiny.stages_seen() as stages:
-        fit_for_fold(locked, data, "tuned", (0, 1, 2), Settings())
+        Fitter.capturing(locked, reference, data).fit(Settings())
     assert stages.count("Fitting a graft") == tunings
 
 
@@ -34,4 +36,4 @@ def test_late_blocks_are_not_enough_where_more_is_recognised(
 )
 def test_early_exit_points_to_the_blocks_before_the_answer_is_lost(right, blocks):
     marks = {block: [row < count for row in range(40)] for block, count in enumerate(right, 4)}
-    assert cross_fitting._before_the_answer_is_lost(marks) == blocks
+    assert own_answers._before_the_answer_is_lost(marks) == blocks

@@ -1,5 +1,0 @@
-"""`Recipe`, at its documented address."""
-
-from refgraft.options.recipe import Recipe
-
-__all__ = ["Recipe"]
