@@ -14,22 +14,33 @@ import pytest
 from markupsafe import escape
 
 import refgraft
+from docs import update_reference
 from refgraft.cli import app, main
 from refgraft.data.readers.pairs import pair_to_row
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+MANUAL = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = sorted(
+    page.relative_to(ROOT).as_posix()
+    for pattern in ("*.md", "docs/*.md", "docs/*.ipynb", "experiments/*.md", "zoo/*.md")
+    for page in ROOT.glob(pattern)
+)
 MODELS = ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 # These take minutes, the network or a harness's logs, so only their flags are checked.
 NOT_RUN = re.compile(
     r"(calibrate|grid|serve|--engine|organism|compare|study|audit runs/lock|--task logs) "
-    r"|mbpp|\.eval"
+    r"|--task logs/|quiz\.py"
 )
+NEEDS_A_HARNESS = re.compile(r"^(from|import) (inspect_ai|lm_eval|vllm)\b", re.M)
+
+
+def text_of(page):
+    return (ROOT / page).read_text("utf-8")
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.M | re.S)
 
 
 def commands(page):
@@ -79,24 +90,39 @@ def earlier_runs_exist(text):
             shutil.copytree("finished", run)
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_every_command_has_real_flags_and_every_link_a_target(page):
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_every_command_has_real_flags(page):
     for command in commands(page):
-        app.parse_args(arguments(command.replace(" N ", " 1 ")), exit_on_error=False)
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        target = PAGES[page].parent / file if file else PAGES[page]
+        app.parse_args(arguments(command), exit_on_error=False)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_has_a_target(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_generated_reference_is_up_to_date():
+    page = text_of("docs/reference.md")
+    assert "| `--fail-on` |" in page
+    assert "`method_failed`" in page
+    assert page == update_reference.updated(page), "Run: python docs/update_reference.py"
+
+
+def test_the_reference_has_every_command_and_public_name():
+    quoted = re.findall(r"`(?:refgraft\.)?([\w-]+)`", text_of("docs/reference.md"))
+    assert {*refgraft.__all__, *update_reference.COMMANDS} <= set(quoted)
 
 
 def quick(page):
-    is_apart = page in ("results.md", "tasks.md")
-    return [own for own in commands(page) if not is_apart and not NOT_RUN.search(own)]
+    return [command for command in commands(page) if not NOT_RUN.search(command)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if quick(page)])
+@pytest.mark.parametrize("page", [page for page in MANUAL if quick(page)])
 def test_the_quick_commands_run(page, home):
     for command in quick(page):
         earlier_runs_exist(command)
@@ -107,8 +133,10 @@ def test_the_quick_commands_run(page, home):
 def test_the_walk_from_a_task_to_a_report_runs(home, monkeypatch):
     pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
     monkeypatch.setenv("XDG_DATA_HOME", str(Path("data").absolute()))
-    Path("quiz.py").write_text(blocks("tasks.md", "python")[0])
-    for line in "".join(blocks("tasks.md", "console")).splitlines():
+    (task,) = filter(NEEDS_A_HARNESS.search, blocks("docs/checking.md", "python"))
+    (walk,) = (block for block in blocks("docs/checking.md", "console") if "quiz.py" in block)
+    Path("quiz.py").write_text(task)
+    for line in walk.splitlines():
         if line.startswith("$ inspect "):
             subprocess.run([sys.executable, "-m", "inspect_ai", *arguments(line)], check=True)
         else:
@@ -120,12 +148,27 @@ def test_the_walk_from_a_task_to_a_report_runs(home, monkeypatch):
     assert len(list(Path("logs").glob("*.eval"))) == 1
 
 
-@pytest.mark.parametrize("page", ["auditing.md", "comparing.md", "conditions.md"])
+def examples(page):
+    return [block for block in blocks(page, "python") if not NEEDS_A_HARNESS.search(block)]
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if examples(page)])
 def test_the_code_runs(page, home):
     inputs = {"input_ids": tiny.tokenizer()("Item", return_tensors="pt").input_ids}
-    names = {"hf_model": tiny.module(), "inputs": inputs}
-    exec("\n".join(blocks(page, "python")), names)
-    assert names["pairs"]
+    for example in examples(page):
+        earlier_runs_exist(example)
+        exec(example, {"hf_model": tiny.module(), "inputs": inputs})
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "toml")])
+def test_the_grids_and_conditions_are_accepted(page, home):
+    for block in blocks(page, "toml"):
+        Path("example.toml").write_text(block, "utf-8")
+        if "run = " in block:
+            command = "grid example.toml --dry-run"
+        else:
+            command = "audit MODEL --task quiz.csv --conditions example.toml --dry-run"
+        assert main(command.split()) == 0, block
 
 
 def test_the_notebook_runs(home):

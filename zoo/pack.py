@@ -10,7 +10,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from refgraft.data.seen import Fingerprint
+from refgraft.data.matching import Fingerprint
 from refgraft.engine.lora import CONFIG, WEIGHTS
 from refgraft.organisms.card import CARD, Card
 
