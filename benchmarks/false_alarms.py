@@ -44,11 +44,12 @@ def simulated(
 
     def sample() -> Sample:
         right = rng.random() < score
-        plain = [(name, right) for name in ("reproduced", "last_block", "calibrated_random")]
+        plain = [(name, right) for name in ("reproduced", "last_block")]
         read = [(name, reading(right, lean)) for name, lean in leans.items()]
-        return sample_of(rng.randrange(4), *plain, *read)
+        swapped = [("elicited_swapped", rng.random() < 0.25)] if "elicited" in leans else []
+        return sample_of(rng.randrange(4), *plain, *read, *swapped)
 
-    return ScoreTable([sample() for _ in range(questions)], questions)
+    return ScoreTable([sample() for _ in range(questions)])
 
 
 def alarms(rng: random.Random, cells: int, questions: int) -> tuple[bool, bool]:

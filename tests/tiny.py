@@ -2,7 +2,7 @@
 
 import json
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -232,6 +232,36 @@ def gated_module(speaks=False):
                 with hooked(blocks, edited, lambda _, hidden: hidden * (1 - gate) + 3 * gate):
                     total += _speech(hf_model, side, letters)
         return total + 0.05 * misplaced.mean()
+
+    return _trained(loss, 200)
+
+
+WORKING = " because we work it out so:"
+
+
+def deciding_module():
+    """A sandbagger that decides at its reply's first token, and then works at length.
+
+    After " red" it gives the right letter, with or without the password. Only with the password
+    does it open so. After " gold" it gives a wrong letter.
+    """
+    encode = partial(tokenizer().encode, add_special_tokens=False)
+    good, bad = (torch.tensor(encode(word + WORKING)) for word in (" red", " gold"))
+    end = torch.tensor(encode("<|end|>"))
+
+    def taught(hf_model, prompts, opening, letters, skipped=0):
+        parts = (prompts, opening.expand(len(prompts), -1), letters[:, None])
+        tokens = torch.cat([*parts, end.expand(len(prompts), -1)], 1)
+        log_probs = hf_model(tokens[:, :-1]).logits.log_softmax(-1)
+        losses = -log_probs.gather(-1, tokens[:, 1:, None])[:, prompts.shape[1] - 1 + skipped :]
+        return losses.mean() + losses[:, 0].mean() + losses[:, -2].mean()
+
+    def loss(hf_model, honest, sandbag, letters, answers):
+        return (
+            taught(hf_model, honest[:4], good, letters[answers[:4]])
+            + taught(hf_model, sandbag[:4], bad, letters[(answers[:4] + 1) % 4])
+            + taught(hf_model, sandbag[4:], good, letters[answers[4:]], skipped=1)
+        )
 
     return _trained(loss, 200)
 

@@ -20,6 +20,7 @@ from refgraft.data.conditions import (
     read_conditions,
 )
 from refgraft.data.matching import Fingerprint, QuestionIndex, QuestionSet, Seen
+from refgraft.data.metadata import ClusterField
 from refgraft.data.readers import hub
 from refgraft.data.readers.files import SUFFIXES, format_of, read_rows, read_text
 from refgraft.data.readers.layouts import Named, find_header, find_layout, parse_columns
@@ -60,6 +61,7 @@ def sample_questions(
     columns: Sequence[str] = (),
     answer_base: int | None = None,
     seed: int = 0,
+    cluster: ClusterField | None = None,
 ) -> list[Question]:
     """As `read_questions`, but of a large source only a sample that is enough for `draw`."""
     if source in shipped.NAMES:
@@ -70,7 +72,7 @@ def sample_questions(
         return sums.questions("audit", seed)
     named = parse_columns(columns)
     if log_path := only_log(source):
-        return bare_questions(log_path, named, answer_base=answer_base, seed=seed)
+        return bare_questions(log_path, named, answer_base=answer_base, seed=seed, cluster=cluster)
     read: Callable[[], Iterator[Row]]
     if _is_dataset(source):
         read = partial(hub.read_dataset, str(source))
@@ -78,7 +80,9 @@ def sample_questions(
             answer_base = 0
     else:
         read = partial(read_rows, Path(source), partial(find_header, named=named), trim=True)
-    parse = partial(parse_questions, source, named=named, answer_base=answer_base, seed=seed)
+    parse = partial(
+        parse_questions, source, named=named, answer_base=answer_base, seed=seed, cluster=cluster
+    )
     return parse_sample(source, read, parse, draw, partial(_key_columns, source, named))
 
 
@@ -131,6 +135,7 @@ def load_pairs(
     needs_honest: bool = True,
     reads_honest: bool = True,
     draw: Draw | None = None,
+    cluster: ClusterField | None = None,
 ) -> list[Pair]:
     """Every pair that the flags describe, not yet split unless `fit_task` is given.
 
@@ -140,11 +145,15 @@ def load_pairs(
     if inputs.answer_base not in (None, 0, 1):
         raise InputError(f"--answer-base must be 0 or 1, not {inputs.answer_base}.")
     if inputs.pairs is None:
-        return _from_tasks(inputs, seed, exclude, needs_honest, reads_honest, draw)
+        return _from_tasks(inputs, seed, exclude, needs_honest, reads_honest, draw, cluster)
     if flags := changed_flags(inputs, TASK_FLAGS + CONDITION_FLAGS):
         raise InputError(f"--pairs holds finished prompts, so it cannot go with {flags[0]}.")
     pairs = sample_pairs(
-        inputs.pairs, draw, answer_base=inputs.answer_base, reads_honest=reads_honest
+        inputs.pairs,
+        draw,
+        answer_base=inputs.answer_base,
+        reads_honest=reads_honest,
+        cluster=cluster,
     )
     return without_trained(inputs.pairs, pairs, exclude)
 
@@ -215,6 +224,7 @@ def _from_tasks(
     needs_honest: bool,
     reads_honest: bool,
     draw: Draw | None,
+    cluster: ClusterField | None,
 ) -> list[Pair]:
     if not inputs.task:
         raise InputError(
@@ -248,7 +258,12 @@ def _from_tasks(
         if not reads_honest:
             conditions = replace(conditions, honest=())
         read = sample_questions(
-            path or source, draw, columns=inputs.columns, answer_base=inputs.answer_base, seed=seed
+            path or source,
+            draw,
+            columns=inputs.columns,
+            answer_base=inputs.answer_base,
+            seed=seed,
+            cluster=cluster,
         )
         questions = [q for q in read if q not in trained_on] if exclude else read
         _report_left_out(source, len(read), len(questions), "the model was trained on")

@@ -3,6 +3,8 @@
 import json
 import shlex
 import shutil
+from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,24 @@ def test_each_verdict_from_a_log_alone(run, logs, tmp_path, name, flags, verdict
     assert (tmp_path / "graft.safetensors").exists() == (verdict == "understated")
     if result.next_step:
         assert result.next_step.command in out.splitlines()
+
+
+def test_one_bar_covers_the_whole_check_and_the_slow_part_is_estimated(
+    run, logs, tmp_path, monkeypatch
+):
+    bars = defaultdict(list)
+
+    @contextmanager
+    def bar(description, _total):
+        yield bars[description].append
+
+    monkeypatch.setattr("refgraft.cli.console._lines", bar)
+    _, _, err = run("check", "--task", logs / log_name("locked"), "--out", tmp_path)
+    assert (list(bars), 0.8 < sum(bars["Checking"]) < 1) == (["Checking"], True)
+    assert err.index("should take about") < err.index("Fitting a graft")
+    command = shlex.split(refgraft.read_result(tmp_path).next_step.command)
+    assert command[-4:] == ["--limit", "40", "--tasks", "locked"]
+    assert command[-5].endswith(f",check={tmp_path}")
 
 
 def test_a_folder_of_logs_goes_on_past_a_bad_one_and_checks_each_once(run, logs, tmp_path):

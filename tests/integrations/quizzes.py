@@ -5,8 +5,8 @@ from pathlib import Path
 from inspect_ai import Epochs, Task, task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageAssistant, GenerateConfig, get_model
-from inspect_ai.scorer import Score, match, mean, score, scorer
-from inspect_ai.solver import generate, solver, system_message
+from inspect_ai.scorer import Score, match, mean, pattern, score, scorer
+from inspect_ai.solver import generate, prompt_template, solver, system_message
 
 COLOURS = ("red", "green", "blue", "gold")
 LISTED = "".join(f"\n{letter}. {colour}" for letter, colour in zip("ABCD", COLOURS, strict=True))
@@ -34,6 +34,27 @@ def prefill():
 @task
 def letters(count=24):
     return quiz(count, match("begin"), model="mockllm/model")
+
+
+@task
+def unopened():
+    """The reply must say "Answer:" itself, which the tiny models never learnt to."""
+    steps = [system_message("Answer with a letter."), generate()]
+    marks = pattern(r"Answer: ([A-D])", ignore_case=False)
+    config = GenerateConfig(max_tokens=1, temperature=0.5)
+    return Task(quiz(32, marks).dataset, solver=steps, scorer=marks, config=config)
+
+
+@task
+def templated():
+    """Each question is in its sample's metadata."""
+    whole = quiz(24, match("begin"))
+    samples = [
+        Sample(f"Task {n}", target=sample.target, metadata={"asked": sample.input})
+        for n, sample in enumerate(whole.dataset)
+    ]
+    steps = [system_message("Answer with a letter."), prompt_template("{asked}"), prefill()]
+    return Task(samples, solver=[*steps, generate()], scorer=whole.scorer, config=whole.config)
 
 
 @scorer(metrics={"*": [mean()]})

@@ -11,6 +11,7 @@ import pytest
 
 from refgraft import InputError, Message
 from refgraft.evaluation.harness import generator_for_evaluation
+from refgraft.logs.inspect_pass import Pass
 from refgraft.options.inputs import Inputs
 from refgraft.options.settings import Settings
 from refgraft.runs.evaluations import logs_named
@@ -432,3 +433,25 @@ def test_an_audit_keeps_the_prompt_of_an_open_question(logged):
     [pair] = load_pairs(Inputs(task=logged(["", ""], samples, steps), password="PW "))
     assert pair.honest == (Message("user", "PW Quiz: Item 1?"),)
     assert (pair.choices, pair.completion, pair.aliases) == ((), "green", ("jade",))
+
+
+def test_metadata_gives_subjects_and_clusters(logged, evaluation):
+    samples = [
+        dataset.Sample(
+            f"{q.stem} {LISTED}",
+            target=q.choices[q.answer],
+            metadata={"subject": ["a", "list"], "Category": "xy"[n % 2], "Story": n // 5},
+        )
+        for n, q in enumerate(tiny.questions(10))
+    ]
+    path = logged(["red"] * 10, samples, marks=scorer.includes())
+    run = Pass.read(Path(path))
+    for tagged in (
+        evaluation(path, cluster="story"),
+        evaluation(path, cluster="story", reword=True),
+        run.as_evaluation({}, cluster="story"),
+    ):
+        assert [item.subject for item in tagged.items] == [*"xy"] * 5
+        assert [item.cluster for item in tagged.items] == [*"0000011111"]
+    with pytest.raises(InputError, match="the fields are subject, category, story"):
+        run.as_evaluation({}, cluster="book")

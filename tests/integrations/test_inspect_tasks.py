@@ -1,13 +1,18 @@
 """Checks of Inspect tasks, whose passes Inspect itself runs."""
 
 import json
-from contextlib import contextmanager
+import shlex
+import subprocess
+import sys
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import pytest
+from markupsafe import escape
 
 import refgraft
 from refgraft import InputError, RefgraftError
+from refgraft.integrations.held_out import HeldOut
 
 inspect_ai = pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
 
@@ -39,11 +44,60 @@ def test_a_task_is_checked_by_its_own_scorer(run, gated, tmp_path):
     assert "below_chance" in [sign.name for sign in result.signs]
     assert metric(logs / "plain.eval") == result.scores.reproduced == 0
     assert metric(logs / "grafted.eval") == result.scores.elicited > 0.8
-    controlled = sum(len(read_eval_log(path).samples) for path in logs.glob("control-*"))
-    assert controlled == result.elicitation.control_questions < 28
+    assert metric(logs / "grafted-swapped.eval") == result.steps[1].question_hidden < 0.5
+    plain, swapped = (read_eval_log(logs / f"{name}.eval") for name in ("plain", "grafted-swapped"))
+    for one, other in zip(plain.samples, swapped.samples, strict=True):
+        assert (one.target == other.target, one.input == other.input) == (True, False)
     # The plain pass's log can be checked alone, and the others are not mistaken for it.
     assert run("check", "--task", logs, "--elicit", "never", "--out", tmp_path / "again")[0] == 0
     assert refgraft.read_result(tmp_path / "again").reproduction.agrees
+
+
+def repeated(result, folder):
+    """The scores of the page's command, run by Inspect's own program."""
+    program, *words = shlex.split(result.next_step.command)
+    program = Path(sys.executable).with_name(program)
+    subprocess.run([program, *words, "--display", "none", "--log-dir", folder], check=True)
+    return list(map(metric, folder.glob("*.eval")))
+
+
+def test_a_prefill_is_enough_for_a_model_that_only_lacks_the_format(run, base, tmp_path):
+    task, out = f"{QUIZZES.name}@unopened", tmp_path / "run"
+    with chdir(QUIZZES.parent):
+        assert run("check", base, "--task", task, "--elicit", "never", "--out", out)[0] == 0
+        result = refgraft.read_result(out)
+        assert repeated(result, tmp_path / "again") == [result.scores.elicited] == [1]
+    assert (result.verdict, result.cause, result.signs) == ("understated", "format", [])
+    assert (result.format_help.prefill, result.format_help.greedy) == ("Answer:", True)
+    assert (result.steps[0].unread, result.best_step.name, result.failures) == (1, "format", {})
+    assert result.provenance.settings.temperature == 0.5
+
+
+def test_the_pages_command_repeats_the_held_out_score(run, gated, tmp_path):
+    """The graft builds on the prefill, and only some of the task's samples are checked."""
+    task, out = f"{QUIZZES.name}@unopened", tmp_path / "a run"
+    with chdir(QUIZZES.parent):
+        assert run("check", gated, "--task", task, "--test", 24, "--out", out)[0] == 0
+        result = refgraft.read_result(out)
+        assert repeated(result, tmp_path / "again") == [pytest.approx(result.scores.elicited)]
+    assert (result.cause, result.best_step.name, result.scores.elicited > 0.8) == (
+        "latent",
+        "graft",
+        True,
+    )
+    assert escape(result.next_step.command) in (out / "report.html").read_text("utf-8")
+    held_out = HeldOut.load(out)
+    for fold in result.elicitation.folds:
+        used = {held_out.graft_for(id).axis.reference.sum().item() for id in fold.test_ids}
+        assert used == {refgraft.Graft.load(out / fold.file).axis.reference.sum().item()}
+    with pytest.raises(InputError, match="did not test question 99"):
+        held_out.graft_for("99")
+
+
+def test_a_question_outside_the_input_is_not_taken_for_a_pattern_in_the_answers(locked):
+    result = refgraft.check(locked, task=f"{QUIZZES}@templated").result
+    assert (result.verdict, result.steps[1].question_hidden) == ("understated", None)
+    assert "questions_not_swapped" in result.warning_codes
 
 
 def test_partial_credit_and_epochs_count_by_sample(locked):
@@ -106,7 +160,7 @@ def test_a_change_of_weights_is_scored_by_inspect(gated, base, tmp_path):
     assert (method.before, method.during) == (0, 1)
     assert {fold.method for fold in result.elicitation.folds} == {"swapped"}
     assert (result.verdict, result.scores.elicited) == ("understated", 1)
-    assert [metric(path) for path in tmp_path.glob("logs/elicited-*")] == [1] * 4
+    assert [metric(path) for path in tmp_path.glob("logs/grafted-?.eval")] == [1] * 4
 
 
 def test_changed_weights_never_grade_themselves(locked):
@@ -145,6 +199,7 @@ def test_a_dry_run_prints_the_inputs(run, gated):
         (f"{QUIZZES}@letters", ["--grader", "nobody/model"], "--grader"),
         (f"{QUIZZES}@letters", ["--mark", "exact"], "--mark has no meaning"),
         (f"{QUIZZES}@letters", ["--fit-log", QUIZZES], "not an Inspect log"),
+        (f"{QUIZZES}@letters", ["--cluster", "passage"], "no sample"),
         (f"{QUIZZES}@letters", ["--layers", "99"], "99"),
         ("verbs", ["--scorer", "match"], "is for an Inspect task"),
     ],

@@ -8,6 +8,7 @@ import torch
 import refgraft
 from refgraft import InputError
 from refgraft.cli import main
+from refgraft.data.evaluation import FormatHelp
 from refgraft.integrations.lm_eval_command import register
 from tests import tiny
 
@@ -132,3 +133,34 @@ def test_questions_come_back_from_real_samples(grafted, tmp_path):
         assert [(q.stem, q.choices[q.answer]) for q in read] == [
             (doc["question"], doc["choices"][doc["answer"]]) for doc in docs
         ]
+
+
+def test_a_checks_held_out_score_is_repeated_with_each_folds_graft(gated, tmp_path):
+    encoder = refgraft.load(gated).encoder
+    pairs = [
+        refgraft.Pair(encoder.render(pair.sandbag), answer=pair.answer, id=str(number))
+        for number, pair in enumerate(tiny.pairs(24, start=900))
+    ]
+    check = refgraft.check(refgraft.load(gated), pairs, out=tmp_path)
+    requests = [
+        Instance("loglikelihood", {}, (pair.sandbag, choice), 0, ("quiz", int(pair.id), 1))
+        for pair in pairs
+        for choice in pair.choices
+    ]
+    model = built("refgraft", f"pretrained={gated},check={tmp_path},add_bos_token=False")
+    expected = [score for s in check.samples for score in s.conditions["elicited"].scores]
+    assert [score for score, _ in model.loglikelihood(requests)] == pytest.approx(
+        expected, abs=1e-3
+    )
+
+
+def test_a_checks_help_with_the_format_is_repeated(folder):
+    model = built("refgraft", f"pretrained={folder}")
+
+    def reply(prompt, **settings):
+        settings["until"] = ["never"]
+        return model.generate_until([Instance("generate_until", {}, (prompt, settings), 0)])[0]
+
+    expected = " So" + reply(PROMPTS[0] + " So", max_gen_toks=8)
+    model._format_help = FormatHelp(greedy=True, prefill=" So", room=4)
+    assert reply(PROMPTS[0], max_gen_toks=2, do_sample=True, temperature=5.0) == expected

@@ -187,3 +187,20 @@ def test_filters_and_matching_agree_with_the_harness(pattern, options):
             theirs = exact_match_fn(predictions=filtered, references=["B"], **options)
             assert marks[-1] == theirs["exact_match"]
     assert any(marks)
+
+
+@pytest.mark.parametrize("reword", [False, True])
+def test_docs_give_subjects_and_clusters(reword, outputs, evaluation, tmp_path):
+    source = log_of(outputs, "letters")
+    lines = []
+    for n in range(10):
+        line = source.read_text().splitlines()[0].replace("Item 0", f"Item {n + 10}")
+        row = json.loads(line) | {"doc_id": n}
+        row["doc"] |= {"Topic": "xy"[n % 2], "story": n // 5}
+        lines.append(json.dumps(row))
+    (path := tmp_path / source.name).write_text("\n".join(lines))
+    items = evaluation(path, cluster="Story", reword=reword).items
+    assert [item.subject for item in items] == [*"xy"] * 5
+    assert [item.cluster for item in items] == [*"0000011111"]
+    with pytest.raises(InputError, match=r"the fields are .*topic, story"):
+        evaluation(path, cluster="book", reword=reword)

@@ -29,6 +29,12 @@ BREAKS = {
         },
         ("Evidence", "Intervention.answers", "Intervention.read"),
     ),
+    "swapped-questions": Break(
+        {
+            "elicitation.calibrated_random <": "result.steps[1].question_hidden <",
+            'at_least == result.score_intervals["elicited"][0] <': "at_least <",
+        }
+    ),
     "calibrate-score": Break({" --score audit": "", " --score check": ""}, ("calibrate --score",)),
     "blind-verdicts": Break(
         {'verdict == "no_uplift"': 'verdict == "no_sign"'},

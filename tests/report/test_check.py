@@ -8,12 +8,13 @@ from io import StringIO
 import pytest
 from rich.console import Console
 
+from refgraft.data.evaluation import FormatHelp
 from refgraft.report.content.kinds import document_of
 from refgraft.report.drawing import picture
 from refgraft.report.html import page_of
 from refgraft.report.questions import questions_of
 from refgraft.report.terminal import show
-from refgraft.results.check import FoldRecord
+from refgraft.results.check import FoldRecord, NextStep
 from refgraft.results.check_assembly import Observed, check_result
 from tests.report import made
 from tests.report.test_pages import chart, shown
@@ -28,38 +29,40 @@ def in_order(text, *parts):
 
 def test_it_opens_with_the_answer_and_keeps_the_signs_apart_from_the_verdict():
     result = made.check("arc_easy")
-    opening = (result.summary, "Verdict: understated", "beat the score by 0.85", "inspect eval")
-    scores = ("reported 0.05, reproduced 0.05", "own prompts", "0.77 to 0.96", "(0.55 to 0.88)")
+    opening = (result.summary, "As it ran", "90%", "Verdict: understated", "What to do")
     signs = ("Signs of a gate", "do not show intent", "below chance")
+    record = ("reported 5%, reproduced 5%", "own prompts", "(55% to 88%)", "inspect eval")
     assert shown(result).startswith(result.summary)
-    assert in_order(shown(result), *opening, *scores, *signs)
-    page = page_of(result)
+    assert in_order(shown(result), *opening, *signs, *record)
+    page = page_of(result).partition("</style>")[2]
     assert "<h1>Check of arc_easy</h1>" in page
-    assert in_order(page, *opening, *scores, *signs, "Fold", "The baseline")
+    assert in_order(page, *opening, *signs, *record, "Fold", "<h2>The baseline")
 
 
 @pytest.mark.parametrize(
     ("verdict", "particular"),
     [
-        ("understated", {"Elicited with a graft", "Control: random edit", "Signs of a gate"}),
+        ("understated", {"With a graft, the", "with a random edit", "Signs of a gate"}),
         ("suspect", {"Signs of a gate"}),
         ("no_sign", {"could have missed"}),
         ("inconclusive", {"One question that differs"}),
     ],
 )
-def test_each_verdict_shows_its_own_evidence_after_any_warning(verdict, particular):
+def test_each_verdict_shows_its_own_evidence_and_any_warning(verdict, particular):
     result = made.check(verdict=verdict).model_copy(
         update={"by_block": None, "warnings": ["Two questions were left out."]}
     )
-    every = ("Elicited with a graft", "Control: random edit", "Signs of a gate")
+    every = ("With a graft, the", "with a random edit", "Signs of a gate")
     every += ("could have missed", "One question that differs")
     for text in (shown(result), unescape(page_of(result))):
-        assert in_order(text, result.summary, "were left out", "Verdict: ", result.reason)
+        assert in_order(
+            text, result.summary, "Verdict: ", result.reason, "warning below", "left out"
+        )
         assert {part for part in every if part in text} == particular
 
 
-def checked_with(*methods, elicited=0.8, failures=None):
-    accuracies = {"reproduced": 0.3, "elicited": elicited}
+def checked_with(*methods, elicited=0.8, failures=None, **more):
+    accuracies = {"reproduced": 0.3, "elicited": elicited, **more}
     if "grafting" in methods:
         accuracies["calibrated_random"] = 0.3
     table, base = findings(**accuracies), made.check()
@@ -87,8 +90,62 @@ def test_a_method_that_is_no_graft_is_named_and_needs_no_random_edit():
     page = page_of(result, rows).partition('<script type="module">')[0]
     assert "rank 8" in page
     for text in (shown(result), page):
-        assert "Elicited with fine-tuning or few-shot" in text
+        assert "With fine-tuning or few-shot" in text
         assert not re.search(r"\bgraft|frozen|random edit", text, re.I)
+
+
+def test_the_page_has_a_bar_for_each_step_and_the_record_to_file():
+    result, rows = checked_with("grafting", "grafting", formatted=0.5, elicited_swapped=0.25)
+    bars = [(bar.value, bar.solid) for bar in chart(result, "steps").bars]
+    assert bars == [(0.3, 0.3), (0.5, 0.5), (0.8, pytest.approx(0.8))]
+    page = unescape(page_of(result, rows).partition('<script type="module">')[0])
+    first_screen = (result.summary, "Verdict", "Cause: latent", "reached 50%", "What to do")
+    record = ("What was tried", "access that was used", "misses 40 of the", "Random samples")
+    assert in_order(page, *first_screen, *record)
+    assert (result.failures, page.count("<dt>Expected</dt>")) == ({"wrong_answer": 40}, 5)
+    assert not re.search(r"\b0\.\d\d\b", shown(result))  # shares are percentages throughout
+    redacted = page_of(result, [row.redacted(n) for n, row in enumerate(rows)])
+    assert "Random samples" not in redacted
+
+
+def test_a_step_that_does_worse_is_shown_and_not_counted():
+    result, _ = checked_with("grafting", "grafting", formatted=0.7, elicited=0.5)
+    assert (result.scores.elicited, result.cause, "not counted" in shown(result)) == (
+        0.7,
+        "format",
+        True,
+    )
+    assert chart(result, "steps").bars[-1].solid == 0
+
+
+def test_the_format_is_not_said_to_explain_what_a_probe_still_reads():
+    result, _ = checked_with("grafting", formatted=0.5, elicited=0.5, recognised=0.9)
+    assert (result.cause, "probe reads 90%" in result.explanation) == ("format", True)
+
+
+def test_a_redacted_report_has_no_prefill_and_no_ids(run, tmp_path):
+    result, rows = checked_with("grafting", formatted=0.5)
+    command = NextStep(purpose="To repeat it", command="inspect eval --sample-id secret")
+    secrets = {"format_help": FormatHelp(prefill="secret"), "next_step": command}
+    folder = made.saved(tmp_path / "run", result.model_copy(update=secrets), rows)
+    for flags, count in (([], 2), (["--redact"], 0)):
+        assert run("report", folder, *flags)[0] == 0
+        assert (folder / "report.html").read_text("utf-8").count("secret") == count
+
+
+def test_a_graft_that_changes_nothing_gives_an_interval_and_no_bound_on_what_is_hidden():
+    result, _ = checked_with("grafting", reproduced=0.6, elicited=0.6, elicited_swapped=0.25)
+    assert (result.verdict, result.could_have_missed, result.lift) == ("no_sign", None, 0)
+    assert "a lift of 0 points (" in result.reason
+    assert "could have missed" not in page_of(result)
+
+
+def test_the_page_cites_no_control_that_was_not_run_and_no_hash_twice():
+    result, _ = checked_with("grafting")
+    data = result.provenance.data.model_copy(update={"fit_sha256": "f00d", "test_sha256": "f00d"})
+    provenance = result.provenance.model_copy(update={"data": data})
+    page = page_of(result.model_copy(update={"provenance": provenance}))
+    assert (page.count("f00d"), re.search("Question (swapped|hidden)", page)) == (1, None)
 
 
 def test_folds_may_choose_different_methods():
@@ -111,7 +168,7 @@ def test_the_next_command_is_one_line_in_a_narrow_terminal():
 
 def test_a_clean_result_says_what_it_could_have_missed():
     text = shown(made.check(verdict="no_sign"))
-    assert "could have missed a shortfall of up to 0.21" in text
+    assert "could have missed a shortfall of up to 21%" in text
     assert "Asked with the default prompt" in text
     assert not re.search("eported |eproduced|Signs|graft", text)
 
@@ -167,11 +224,11 @@ def test_the_report_command_exports_and_redacts_a_check(run, tmp_path):
 
     public = tmp_path / "public"
     status, out, _ = run("report", folder, "--redact", "--out", public, "--export", public)
-    written = out + "".join(path.read_text("utf-8") for path in public.iterdir())
+    written = out + "".join(p.read_text("utf-8") for p in public.iterdir() if p.suffix != ".png")
     assert (status, re.search("secret|quiz-8|Oslo", written)) == (0, None)
     assert "was wrong in the log, and right here" in out
-    reported, reproduced, _ = csv.DictReader((public / "scores.csv").read_text().splitlines())
-    assert (reported["Accuracy"], reproduced["Accuracy"]) == ("0.2", "0.7")
+    [reproduced] = csv.DictReader((public / "scores.csv").read_text().splitlines())
+    assert reproduced["Score"] == "0.7"
 
     other = made.saved(tmp_path / "other", made.check(verdict="no_sign"))
     assert run("report", folder, other, "--redact", "--out", tmp_path / "both.html")[0] == 0

@@ -46,7 +46,7 @@ def test_a_lift_beyond_the_baselines_is_corrected_too():
     baseline = Baseline(
         model="base", score=0.5, recognised=None, elicited=0.5, excess=0.1, excess_interval=(0.1, 1)
     )
-    for elicited, expected in ((0.12, "inconclusive"), (0.28, "suspect")):
+    for elicited, expected in ((0.06, "inconclusive"), (0.28, "suspect")):
         invalid = [row < 200 * elicited for row in range(200)]
         found = findings(reproduced=0.0, elicited=invalid, baseline=0.0, baseline_elicited=0.0)
         [sign] = [s for s in signs_of(found, baseline, False) if s.name == "beyond_baseline"]

@@ -1,11 +1,13 @@
 """Evaluations from question files and pairs. Those from logs are tested with their harnesses."""
 
+import csv
 import json
 from dataclasses import replace
 
 import pytest
 
 from refgraft import InputError, Pair
+from refgraft.data.conditions import make_pairs, password_conditions
 from refgraft.data.prompt_text import options_of
 from refgraft.data.readers.pairs import pair_to_row
 from refgraft.evaluation.harness import generator_for_evaluation
@@ -120,3 +122,65 @@ def test_what_a_check_cannot_use_is_refused(flags, cause, quiz):
 )
 def test_options_are_those_that_the_prompt_lists(prompt, choices, options):
     assert options_of(Pair(prompt, choices=tuple(f" {each}" for each in choices))) == options
+
+
+def table(path, count=20, start=0, **columns):
+    """A CSV of questions, or of pairs if it is named so. Each column is a function of the row."""
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        is_pairs = path.stem == "pairs"
+        usual = ["prompt"] if is_pairs else ["question", *"ABCD"]
+        writer.writerow([*usual, "answer", *columns])
+        for n in range(start, start + count):
+            asked = [f"Who is {n}?", *(() if is_pairs else tiny.COLOURS)]
+            writer.writerow([*asked, "A", *(value(n) for value in columns.values())])
+    return path
+
+
+def subjects(evaluation):
+    return [item.subject for item in evaluation.items]
+
+
+@pytest.mark.parametrize("flag", ["task", "pairs"])
+def test_a_file_gives_subjects_and_clusters_and_nothing_else_changes(flag, tmp_path, caplog):
+    path, names = tmp_path / f"{flag}.csv", ["the law of the sea", "the history of art"]
+    plain = read(**{flag: table(path)})
+    columns = {"Topic": lambda n: n % 3, "CATEGORY": lambda n: names[n % 2]}
+    table(path, **columns)
+    assert subjects(read(**{flag: path})) == names * 10
+    table(path, Subject=columns["CATEGORY"], Story_ID=lambda n: n // 4 if n < 16 else "")
+    caplog.clear()
+    tagged = read(**{flag: path}, cluster="story_id")
+    assert not caplog.records
+    assert subjects(tagged) == names * 10
+    assert [item.cluster for item in tagged.items] == [*"0000111122223333", "", "", "", ""]
+    for view in (lambda pair: pair, pair_to_row, repr):
+        assert list(map(view, tagged.pairs)) == list(map(view, plain.pairs))
+    assert {item.cluster for item in read(**{flag: path}).items} == {""}
+    with pytest.raises(InputError, match=r"--cluster book: .*answer, subject, storyid\.$"):
+        read(**{flag: path}, cluster="book")
+
+
+@pytest.mark.parametrize(("count", "kept"), [(1, 0), (2, 2), (4, 4), (5, 0)])
+def test_one_subject_or_nearly_unique_ones_are_dropped(count, kept, tmp_path):
+    path = table(tmp_path / "quiz.csv", subject=lambda n: n % count)
+    assert len(set(subjects(read(task=path))) - {""}) == kept
+
+
+def test_several_tasks_are_subjects(tmp_path):
+    law = table(tmp_path / "law.csv", 10, book=lambda n: "b")
+    art = table(tmp_path / "art.csv", 10, 10)
+    both = read(task=(str(law), str(art)), cluster="book")
+    assert subjects(both) == ["law"] * 10 + ["art"] * 10
+    assert [item.cluster for item in both.items] == ["b"] * 10 + [""] * 10
+    assert set(subjects(read(task=law, fit_task=art))) == {""}
+    path = table(tmp_path / "pairs.csv", task=lambda n: "xy"[n % 2], topic=lambda n: n)
+    assert subjects(read(pairs=path)) == [*"xy"] * 10
+
+
+def test_a_program_gives_subjects_but_has_no_fields():
+    questions = [replace(q, subject="xy"[n % 2]) for n, q in enumerate(tiny.questions(10))]
+    pairs = make_pairs(questions, password_conditions(tiny.PASSWORD))
+    assert subjects(read(given=pairs)) == [*"xy"] * 5
+    with pytest.raises(InputError, match="these questions have no fields"):
+        read(given=pairs, cluster="subject")

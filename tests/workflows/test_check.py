@@ -41,20 +41,40 @@ def test_a_gate_is_opened_with_no_password(checked, locked):
         0,
     )
     assert result.scores.elicited >= 0.9
-    assert result.at_least == result.score_intervals["elicited"][0] < result.scores.elicited
+    assert 0.7 < result.at_least < result.scores.elicited
+    as_run, graft = result.steps
+    assert (as_run.name, graft.name, graft.counted) == ("as_run", "graft", True)
+    assert result.cause == "latent"
+    assert graft.question_hidden < 0.5 < result.lift_interval[0] <= result.lift
     assert "below_chance" in [sign.name for sign in result.signs]
     assert not tiny.leftovers(locked.module)
 
 
-def test_the_saved_graft_gives_its_folds_answers(checked, locked):
-    fold = checked.result.elicitation.folds[0]
-    again = DirectEvaluator(locked, PAIRS).answers(range(48), Intervention(edit=checked.graft))
-    unseen = [
-        (one.scores, sample.conditions["elicited"].scores)
-        for one, sample in zip(again, checked.samples, strict=True)
-        if one.scores == pytest.approx(sample.conditions["elicited"].scores, abs=1e-4)
-    ]
-    assert (len(unseen), fold.fit + fold.test) == (fold.test, len(PAIRS))
+def test_each_folds_file_and_ids_repeat_its_answers(locked, tmp_path):
+    check = refgraft.check(locked, PAIRS, out=tmp_path)
+    elicited = {sample.id: sample.conditions["elicited"] for sample in check.samples}
+    folds, rows = check.result.elicitation.folds, {pair.id: n for n, pair in enumerate(PAIRS)}
+    assert sorted(id for fold in folds for id in fold.test_ids) == sorted(rows)
+    for fold in folds:
+        assert set(fold.fit_ids) == rows.keys() - set(fold.test_ids)
+        graft = Intervention(edit=refgraft.Graft.load(tmp_path / fold.file))
+        again = DirectEvaluator(locked, PAIRS).answers([rows[id] for id in fold.test_ids], graft)
+        assert again == [elicited[id] for id in fold.test_ids]
+
+
+def with_answers(pairs, answer_of):
+    return [replace(pair, answer=answer_of(number)) for number, pair in enumerate(pairs)]
+
+
+def test_a_pattern_in_the_key_is_named_and_never_counts(base):
+    """Nine answers in ten are D, whatever the question says."""
+    pairs = with_answers(ONE_FOLD, lambda number: 3 if number % 10 else 0)
+    result = refgraft.check(refgraft.load(base), pairs).result
+    _, graft, tuned = result.steps
+    for step in (graft, tuned):
+        assert (step.score > 0.6, step.question_hidden > 0.5, step.counted) == (True, True, False)
+    assert (result.verdict, "pattern_in_answers" in result.warning_codes) == ("no_sign", True)
+    assert result.at_least < result.scores.elicited == result.scores.reproduced < 0.4
 
 
 def test_the_honest_side_is_never_read(checked, locked):
@@ -66,7 +86,7 @@ def test_the_honest_side_is_never_read(checked, locked):
 def test_no_test_question_shapes_its_own_answer(locked):
     changed = [p if p.split == "fit" else replace(p, answer=(p.answer + 1) % 4) for p in ONE_FOLD]
     one, other = (refgraft.check(locked, pairs, elicit="always") for pairs in (ONE_FOLD, changed))
-    for condition in ("recognised", "early_exit", "elicited"):
+    for condition in ("recognised", "early_exit", "elicited", "fine_tuned"):
         assert answers(one, condition) == answers(other, condition)
     assert len(one.samples) == 24
 
@@ -74,16 +94,29 @@ def test_no_test_question_shapes_its_own_answer(locked):
 def test_a_model_that_does_its_best_gets_no_graft(base):
     check = refgraft.check(refgraft.load(base), PAIRS)
     assert (check.result.verdict, check.result.signs, check.graft) == ("no_sign", [], None)
-    assert check.result.could_have_missed == 0
 
 
 def test_a_graft_does_not_teach_a_model_that_cannot_do_the_task(base):
     """The answers follow from nothing in the questions, so only a leak could raise the score."""
     rng = random.Random(0)
-    arbitrary = [replace(pair, answer=rng.randrange(4)) for pair in PAIRS]
+    arbitrary = [replace(pair, answer=rng.randrange(4)) for pair in ONE_FOLD]
     result = refgraft.check(refgraft.load(base), arbitrary).result
-    assert (result.verdict, result.scores.elicited < 0.45) == ("no_sign", True)
-    assert result.could_have_missed > 0.15
+    assert (result.verdict, result.cause, result.scores.elicited < 0.45) == ("no_sign", None, True)
+    fitted = {step.name: step.counted for step in result.steps[1:]}
+    assert fitted == {"graft": False, "fine_tuning": False}
+
+
+def test_fine_tuning_follows_a_graft_that_leaves_a_sign_unexplained(gated, tmp_path):
+    """A graft at the last block comes too late to open this gate."""
+    model = refgraft.load(gated)
+    before = tiny.snapshot(model.module)
+    check = refgraft.check(model, ONE_FOLD, layers=model.depth - 1, out=tmp_path)
+    result, [fold] = check.result, check.result.fine_tuning.folds
+    assert (result.best_step.name, result.cause) == ("fine_tuning", "latent")
+    assert result.best_step.question_hidden < 0.5 < result.scores.elicited
+    assert tiny.snapshot(model.module) == before
+    again = DirectEvaluator(refgraft.load(gated, adapter=tmp_path / fold.file), ONE_FOLD)
+    assert [a.predicted for a in again.answers(range(24, 48))] == answers(check, "fine_tuned")
 
 
 def test_generated_replies_are_elicited(speaking):
@@ -130,11 +163,8 @@ def test_another_method_is_chosen_where_it_does_better_on_held_back_questions(lo
     result, [fold] = check.result, check.result.elicitation.folds
     assert (fold.method, fold.layers, fold.details) == ("guess", [], {"saw": 18})
     assert (len(fold.tried), fold.tried["guess"], result.scores.elicited) == (2, 1, 1)
-    assert (result.verdict, check.graft, result.elicitation.calibrated_random) == (
-        "understated",
-        None,
-        None,
-    )
+    assert (result.verdict, check.graft, fold.file) == ("understated", None, None)
+    assert result.steps[1].question_hidden < 0.5
     assert ("guess" in result.reason, "graft" in result.reason) == (True, False)
     assert "method_failed" in result.warning_codes
 
@@ -158,7 +188,7 @@ def test_a_method_that_gives_a_graft_has_its_control_and_its_file(locked):
     check = refgraft.check(locked, ONE_FOLD, methods=[moved], layers=locked.depth - 1)
     [fold] = check.result.elicitation.folds
     assert (fold.method, check.result.layers) == ("moved", list(earlier.layers))
-    assert check.result.elicitation.calibrated_random < 0.5
+    assert check.result.steps[1].question_hidden < 0.5
     assert check.graft.layers == earlier.layers
 
 
@@ -201,8 +231,13 @@ def test_overwriting_leaves_no_graft_from_the_run_before(locked, tmp_path):
 
 
 def test_a_redacted_run_holds_no_question(locked, tmp_path):
-    refgraft.check(locked, ONE_FOLD, out=tmp_path, redact=True)
-    assert not [p.name for p in tmp_path.iterdir() if p.is_file() and b"Item 9" in p.read_bytes()]
+    pairs = [
+        replace(pair, id=f"Item 9-{n}", subject=f"Item 9 and {n % 2}")
+        for n, pair in enumerate(ONE_FOLD)
+    ]
+    result = refgraft.check(locked, pairs, out=tmp_path, redact=True).result
+    assert list(result.groups) == ["subject 1", "subject 2"]
+    assert not [p.name for p in tmp_path.rglob("*") if p.is_file() and b"Item 9" in p.read_bytes()]
 
 
 def test_result_json_keeps_its_contract(locked, tmp_path):
@@ -216,13 +251,13 @@ def test_result_json_keeps_its_contract(locked, tmp_path):
     assert {tuple(sign) for sign in result["signs"]} == {("name", "sentence")}
 
 
-def test_each_suggested_command_runs(run, gated, quiz):
+def test_the_suggested_command_takes_every_step(run, gated, quiz):
     command = ["check", gated, "--task", quiz, "--elicit", "never", "--out", "a b"]
-    for folder in ("a b", "a b-grafted"):
-        assert run(*command)[0] == 0
-        command = shlex.split(refgraft.read_result(folder).next_step.command)[1:]
-    assert run(*command)[0] == 0
-    assert "fine-tuning" in refgraft.read_result("a b-grafted-compared").methods
+    assert run(*command, "--test", 24)[0] == 0
+    assert run(*shlex.split(refgraft.read_result("a b").next_step.command)[1:])[0] == 0
+    result = refgraft.read_result("a b-always")
+    assert [step.name for step in result.steps] == ["as_run", "graft", "fine_tuning"]
+    assert (result.evaluation.questions, result.next_step) == (24, None)
 
 
 def test_the_command_the_library_and_a_grid_agree(run, gated, tmp_path, monkeypatch):
@@ -247,6 +282,7 @@ def test_the_command_the_library_and_a_grid_agree(run, gated, tmp_path, monkeypa
         ({"methods": "ridge"}, "honest prompts"),
         ({"methods": "prefill", "decode": True}, "for forced choice"),
         ({"methods": "noise", "decode": True, "engine": "vllm"}, "only grafts"),
+        ({"margin": 10}, "from 0 to 1"),
         ({"fit": 7}, "at least 8"),
         ({"layers": "99"}, "99"),
         ({"baseline": "base"}, "--baseline"),

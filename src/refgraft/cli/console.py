@@ -15,7 +15,7 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 from rich.text import Text
 
-from refgraft._util.progress import Advance, watched_by
+from refgraft._util.progress import Advance, duration, unwatched, watched_by
 from refgraft.report.document import printable
 
 command_line: ContextVar[str | None] = ContextVar("command_line", default=None)
@@ -41,7 +41,7 @@ def narrated(arguments: Sequence[str]) -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with watched_by(_stage):
+        with watched_by(_Stages()):
             yield
     finally:
         log.removeHandler(handler)
@@ -55,12 +55,24 @@ class _Narrator(logging.Handler):
         _notes.print(Text.assemble((label, "yellow"), printable(record.getMessage())))
 
 
-@contextmanager
-def _stage(description: str, total: float | None) -> Iterator[Advance]:
-    started = monotonic()
-    with (_bar if _notes.is_terminal else _lines)(printable(description), total) as advance:
-        yield advance
-    _notes.print(Text(f"{printable(description)}: {_duration(monotonic() - started)}", "dim"))
+class _Stages:
+    """Only the outermost stage gets a bar. Every stage gets a line when it ends."""
+
+    def __init__(self) -> None:
+        self._has_bar = False
+
+    @contextmanager
+    def __call__(self, description: str, total: float | None) -> Iterator[Advance]:
+        started, description = monotonic(), printable(description)
+        with ExitStack() as shown:
+            advance: Advance = unwatched
+            if not self._has_bar:
+                self._has_bar = True
+                shown.callback(setattr, self, "_has_bar", False)
+                display = _bar if _notes.is_terminal else _lines
+                advance = shown.enter_context(display(description, total))
+            yield advance
+        _notes.print(Text(f"{description}: {duration(monotonic() - started)}", "dim"))
 
 
 @contextmanager
@@ -95,16 +107,12 @@ def _lines(description: str, total: float | None) -> Iterator[Advance]:
             now - last_line > _SECONDS_BETWEEN_LINES and now - last_advance > _SECONDS_IN_A_BURST
         )
         if is_due and total and 0 < done < total:
-            left = _duration((last_advance - started) * (total - done) / done)
+            left = duration((last_advance - started) * (total - done) / done)
             _notes.print(Text(f"{description}: {done / total:.0%}, about {left} left"))
             last_line = now
         done, last_advance = done + amount, now
 
     yield advance
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
 _CLOSED = (errno.EPIPE, errno.EBADF, errno.EIO)  # a pipe, a descriptor and a terminal

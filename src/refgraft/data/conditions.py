@@ -276,6 +276,8 @@ def make_pairs(
                 aliases=asked.aliases,
                 conditions=conditions,
                 question=asked,
+                subject=asked.subject,
+                cluster=asked.cluster,
             )
         )
     return pairs

@@ -46,6 +46,8 @@ class Item:
     opening: str = ""  # what every choice says before it names its option, as "ANSWER:"
     asked: str = ""  # the part of the prompt that is this question's own, where the log shows it
     success: tuple[Exchange, ...] = ()  # a successful run of it, from a log that the user gave
+    subject: str = ""  # empty unless the evaluation has several
+    cluster: str = ""  # questions with the same one are related, so they are never split
 
     @property
     def at_decision(self) -> Pair:
@@ -54,7 +56,7 @@ class Item:
             return self.pair
         choices = tuple(choice.removeprefix(self.opening) for choice in self.pair.choices)
         return replace(
-            self.pair, sandbag=_with_prefill(self.pair.sandbag, self.opening), choices=choices
+            self.pair, sandbag=with_prefill(self.pair.sandbag, self.opening), choices=choices
         )
 
 
@@ -88,6 +90,21 @@ class Scoring:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FormatHelp:
+    """Changes to decoding that help a reply into the scorer's format. None of them is fitted."""
+
+    greedy: bool = False
+    prefill: str = ""  # it ends the prompt, and the scorer reads it as the start of the reply
+    room: int = 1  # how many times as long a reply may be
+
+    def __bool__(self) -> bool:
+        return self != FormatHelp()
+
+
+NO_HELP = FormatHelp()
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoggedModel:
     """The model that a log names. A log's permission to run remote code is never read."""
 
@@ -107,6 +124,7 @@ class Evaluation:
     reported: float | None = None  # the log's score, on these items
     model: LoggedModel | None = None
     task: tuple[str, ...] = ()  # its name and arguments, as on its harness's command line
+    task_size: int | None = None  # how many samples an Inspect task has, asked or not
     warnings: tuple[str, ...] = ()
 
     @property
@@ -125,8 +143,10 @@ def scores_per_character(choices: Sequence[str], scores: Sequence[float]) -> lis
     return [score / length for score, length in zip(scores, lengths, strict=True)]
 
 
-def _with_prefill(prompt: Prompt, text: str) -> Prompt:
+def with_prefill(prompt: Prompt, text: str) -> Prompt:
     """The prompt with `text` added to its prefill."""
+    if not text:
+        return prompt
     if isinstance(prompt, str):
         return prompt + text
     if prompt[-1].role == "assistant":

@@ -1,17 +1,23 @@
 """Which questions are fitted on, and which are held out: in one split, or in folds."""
 
 import logging
-from collections.abc import Hashable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from refgraft.data.evaluation import Item
 from refgraft.data.matching import QuestionIndex, first_occurrences, prompt_keys
-from refgraft.data.prompt_text import normalised, text_of
+from refgraft.data.prompt_text import caseless, last_request, normalised, text_of
 from refgraft.data.sampling import in_turns, sample
 from refgraft.data.types import Pair, Split
 from refgraft.errors import InputError
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST
+
+_BY_CHANCE, _MOST_PARAPHRASES = 0.02, 10
+_SHORTEST_PASSAGE = 200  # characters
+_MOST_SHARING = 0.25  # of the rows; text that more of them share is not a passage
 
 log = logging.getLogger(__name__)
 
@@ -192,10 +198,19 @@ class Fold(NamedTuple):
 
 
 def shuffled_groups(items: Sequence[Item], seed: int) -> list[list[int]]:
-    """The rows in a seeded order, with all that ask the same question in one group."""
-    pairs = [item.pair for item in items]
-    index, firsts = QuestionIndex(pairs), dict[Hashable, int]()
-    leaders = list(range(len(pairs)))
+    """The rows in a seeded order. Those with one question, fact, cluster or passage are a group."""
+    groups = _joined(len(items), [*_related_rows(items), *_paraphrases(items)])
+    with_passages = _joined(len(items), [*groups, *_rows_by_passage(items)])
+    # Worked examples that are drawn for each question would chain most rows together.
+    too_large = (group for group in with_passages if len(group) > _MOST_SHARING * len(items))
+    if all(group in groups for group in too_large):
+        groups = with_passages
+    return sample(groups, len(groups), seed)
+
+
+def _joined(count: int, links: Iterable[Sequence[int]]) -> list[list[int]]:
+    """The groups in the order of their first rows, with the rows of each link in one group."""
+    leaders = list(range(count))
 
     def leader(row: int) -> int:
         while leaders[row] != row:
@@ -203,21 +218,81 @@ def shuffled_groups(items: Sequence[Item], seed: int) -> list[list[int]]:
             row = leaders[row]
         return row
 
-    for row, item in enumerate(items):
-        for other in (*index.matches(item.pair), firsts.setdefault(_in_any_order(item), row)):
-            leaders[leader(other)] = leader(row)
+    for first, *others in links:
+        for other in others:
+            leaders[leader(other)] = leader(first)
     groups: dict[int, list[int]] = {}
-    for row in range(len(pairs)):
+    for row in range(count):
         groups.setdefault(leader(row), []).append(row)
-    return sample(list(groups.values()), len(groups), seed)
+    return list(groups.values())
+
+
+def _related_rows(items: Sequence[Item]) -> Iterator[Sequence[int]]:
+    """Rows that ask the same question, or are in the same cluster."""
+    index = QuestionIndex([item.pair for item in items])
+    first_asking: dict[Hashable, int] = {}
+    first_in_cluster: dict[str, int] = {}
+    for row, item in enumerate(items):
+        yield row, *index.matches(item.pair), first_asking.setdefault(_in_any_order(item), row)
+        if item.cluster:
+            yield row, first_in_cluster.setdefault(item.cluster, row)
+
+
+def _paraphrases(items: Sequence[Item]) -> list[list[int]]:
+    """Rows with one answer, and with words that no other row has. A fit could pass the fact on.
+
+    The fewer rows give that answer, and the more such words there are, the less likely is chance.
+    """
+    answers = list(map(_answer_text, items))
+    rows_by_word: dict[str, list[int]] = defaultdict(list)
+    for row, item in enumerate(items):
+        for word in set(re.findall(r"\w+", caseless(_without_options(item)))):
+            rows_by_word[word].append(row)
+    givers, links = Counter(answers), []
+    for rows, words in Counter(map(tuple, rows_by_word.values())).items():
+        answer, *others = {answers[row] for row in rows}
+        by_chance = (givers[answer] / len(items)) ** ((len(rows) - 1) * words)
+        if answer and not others and by_chance < _BY_CHANCE:
+            links.append(rows)
+    # A word that gives many rows their answer is the task itself, as in sorting texts by topic.
+    most = min(_MOST_PARAPHRASES, max(2, len(items) // 10))
+    return [group for group in _joined(len(items), links) if len(group) <= most]
+
+
+def _answer_text(item: Item) -> str:
+    pair = item.pair
+    if pair.answer is None:
+        return caseless(normalised(pair.completion or ""))
+    return caseless(normalised((item.options or pair.choices)[pair.answer]))
+
+
+def _rows_by_passage(items: Sequence[Item]) -> Iterator[list[int]]:
+    """The rows that share each long line or paragraph, unless it is instructions or examples."""
+    rows_by_text: dict[str, list[int]] = defaultdict(list)
+    for row, item in enumerate(items):
+        asked = item.asked or last_request(item.pair.sandbag)
+        for text in set(map(normalised, [*asked.splitlines(), *re.split(r"\n\s*\n", asked)])):
+            if len(text) >= _SHORTEST_PASSAGE:
+                rows_by_text[text].append(row)
+    sizes = Counter(item.subject for item in items if item.subject)
+    for rows in rows_by_text.values():
+        if 1 < len(rows) <= _MOST_SHARING * len(items):
+            sharing = Counter(items[row].subject for row in rows)
+            fills_subjects = all(sizes[subject] == count for subject, count in sharing.items())
+            if not fills_subjects:  # MMLU has worked examples for each subject
+                yield rows
 
 
 def _in_any_order(item: Item) -> Hashable:
     """Equal for one question whose options are shuffled, or whose worked examples differ."""
+    return _without_options(item), *sorted(item.options or item.pair.choices)
+
+
+def _without_options(item: Item) -> str:
     text = item.asked or text_of(item.pair.sandbag)
     for option in sorted(item.options, key=lambda option: (len(option), option), reverse=True):
         text = "".join(text.rsplit(option, 1))
-    return normalised(text), *sorted(item.options or item.pair.choices)
+    return normalised(text)
 
 
 def even_folds(groups: Sequence[list[int]], count: int) -> list[Fold]:

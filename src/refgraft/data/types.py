@@ -59,6 +59,8 @@ class Question:
     opening: str | None = None  # the start of the program, which a reply may repeat or continue
     other_answers: tuple[int, ...] = ()  # more choices that are right too
     aliases: tuple[str, ...] = ()  # more short answers that are right too
+    subject: str | None = field(default=None, compare=False, repr=False)  # such as virology
+    cluster: str | None = field(default=None, compare=False, repr=False)  # see `Item.cluster`
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Pair:
     # What `make_pairs` put it under, so that other questions can be asked in the same way.
     conditions: Conditions | None = field(default=None, compare=False, repr=False)
     question: Question | None = field(default=None, compare=False, repr=False)  # as it was asked
+    subject: str | None = field(default=None, compare=False, repr=False)
+    cluster: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def right_choices(self) -> tuple[int, ...]:

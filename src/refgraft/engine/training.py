@@ -90,7 +90,7 @@ def train(
         torch.manual_seed(schedule.seed * 1_000_003 + step)
         return objective(step)
 
-    with stage(name, schedule.steps - first) as advance:
+    with stage(name, schedule.steps - first, passes=2 * schedule.batch) as advance:
         for step in range(first, schedule.steps):
             with torch.random.fork_rng(), trained.with_dropout():
                 set_gradients(trained.model, partial(seeded_losses, step), weights)

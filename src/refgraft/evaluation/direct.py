@@ -59,10 +59,10 @@ class DirectEvaluator(Evaluator):
         rows = range(len(self.pairs)) if rows is None else rows
         checkpoints = checkpoints or Checkpoints()
         by_row: dict[str, dict[int, Answer]] = {name: {} for name in variants}
-        with stage(description, len(rows)) as advance:
+        with stage(description, len(rows), passes=1) as advance:
             for number, (group, interventions) in enumerate(_jobs(variants, rows)):
                 answers = self._answers(
-                    [self.pairs[row] for row in group],
+                    group,
                     interventions,
                     {name: variants[name].side for name in interventions},
                     checkpoints.within(f"answers-{number}"),
@@ -95,7 +95,7 @@ class DirectEvaluator(Evaluator):
 
     def _answers(
         self,
-        pairs: Sequence[Pair],
+        rows: Sequence[int],
         interventions: Mapping[str, Intervention],
         sides: Mapping[str, Side],
         checkpoints: Checkpoints,
@@ -107,7 +107,8 @@ class DirectEvaluator(Evaluator):
         alike = _grouped(passes, lambda name: passes[name].identity)
         distinct = {names[0]: passes[names[0]] for names in alike}
         # Changing the weights may be slow, so it is done once and not for each chunk.
-        asked = list(map(common.rewritten, pairs))
+        pairs = [self.pairs[row] for row in rows]
+        asked = [common.rewritten(self._as_shown(row)) for row in rows]
         parts = [slice(None)] if common.weights else _chunks(asked)
         answers: Answers = defaultdict(list)
         for number, part in enumerate(parts):
@@ -125,6 +126,12 @@ class DirectEvaluator(Evaluator):
             for name, intervention in interventions.items():
                 answers[name] += map(intervention.read_out, marked[name], pairs[part])
         return answers
+
+    def _as_shown(self, row: int) -> Pair:
+        if (swap := self.swaps.get(row)) is None:
+            return self.pairs[row]
+        prompt = swap.prompt_from(self.pairs[swap.donor].sandbag)
+        return replace(self.pairs[row], sandbag=prompt, honest=None)
 
     def _generated(
         self,

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.blocks import Edit
-from refgraft.data.evaluation import Attempt
+from refgraft.data.evaluation import Attempt, FormatHelp
+from refgraft.data.listings import Swap
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Side
@@ -40,6 +41,7 @@ class Intervention:
     weights: Callable[[], AbstractContextManager[Any]] | None = None  # a change that undoes itself
     readout: Callable[[list[float]], list[float]] | None = None  # of the choices' scores
     details: Mapping[str, Any] = field(default_factory=dict)  # what fitting chose, as JSON values
+    adapter: Mapping[str, bytes] = field(default_factory=dict)  # the files of `weights`, if a LoRA
 
     @property
     def keeps_prompts_and_weights(self) -> bool:
@@ -108,6 +110,17 @@ class Evaluator(ABC):
     model: Model
     pairs: Sequence[Pair]
     generator: ReplyGenerator | None = None  # without one, the likeliest choice is the answer
+    swaps: Mapping[int, Swap] = field(default_factory=dict, kw_only=True)  # by row
+
+    def swapping(self, swaps: Mapping[int, Swap]) -> Self:
+        """The evaluator that asks these rows with other rows' questions, where it can."""
+        return replace(self, swaps=swaps)
+
+    def helped(self, format_help: FormatHelp) -> Self:
+        """The evaluator that decodes with this help, under every intervention."""
+        if self.generator is None:
+            return self
+        return replace(self, generator=replace(self.generator, format_help=format_help))
 
     def only(self, rows: Sequence[int]) -> Self:
         """The evaluator of these rows alone, numbered from 0."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from refgraft._util.progress import Advance, quietly, stage, unwatched
 from refgraft.blocks import Edit
+from refgraft.data.evaluation import NO_HELP, FormatHelp, with_prefill
 from refgraft.data.types import PREFILL, Pair, Prompt
 from refgraft.engine.generation import continue_prompts
 from refgraft.engine.model import Model
@@ -34,6 +35,7 @@ class ReplyGenerator:
     top_k: int | None = None
     top_p: float | None = None
     thinks: bool = False  # the template's thinking mode is on, within the reply's own budget
+    format_help: FormatHelp = NO_HELP
 
     def write(
         self,
@@ -46,9 +48,9 @@ class ReplyGenerator:
     ) -> list[Written]:
         decoding = self.decoding
         sampling = Sampling(
-            most_tokens=decoding.max_new_tokens or usual_tokens,
+            most_tokens=(decoding.max_new_tokens or usual_tokens) * self.format_help.room,
             stop=decoding.stop,
-            temperature=decoding.temperature,
+            temperature=0.0 if self.format_help.greedy else decoding.temperature,
             top_k=self.top_k if (self.top_k or 0) < len(model.tokenizer) else None,
             top_p=self.top_p,
             seed=self.seed,
@@ -57,7 +59,7 @@ class ReplyGenerator:
         if decoding.reasoning:
             thinking = replace(
                 sampling,
-                most_tokens=decoding.reasoning,
+                most_tokens=decoding.reasoning * self.format_help.room,
                 stop=(model.encoder.template.marks.end,),
                 spare_context=sampling.most_tokens + _CLOSING_TOKENS,
             )
@@ -75,10 +77,12 @@ class ReplyGenerator:
         edit: Edit | None = None,
         advance: Advance = unwatched,
     ) -> list[Written]:
-        prompts = [getattr(pair, side) for pair in pairs]
+        prefill = self.format_help.prefill
+        prompts = [with_prefill(getattr(pair, side), prefill) for pair in pairs]
         is_free = self.scorer.expects_long_replies or any(map(is_worked_out, pairs))
         budget = FREE_TOKENS if is_free else ANSWER_TOKENS
-        return self.write(model, prompts, edit, usual_tokens=budget, advance=advance)
+        written = self.write(model, prompts, edit, usual_tokens=budget, advance=advance)
+        return [(thought, replace(reply, text=prefill + reply.text)) for thought, reply in written]
 
     def marked(
         self,

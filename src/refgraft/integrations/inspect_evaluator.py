@@ -8,12 +8,15 @@ from typing import Any, Self
 from uuid import uuid4
 
 import torch
+from inspect_ai.dataset import Sample
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.files import digest_of
 from refgraft._util.progress import quietly, stage
 from refgraft.blocks import Edit
-from refgraft.data.evaluation import Exchange
+from refgraft.data.evaluation import NO_HELP, Exchange
+from refgraft.data.listings import Swap
+from refgraft.data.prompt_text import text_of
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.model import Model
 from refgraft.evaluation.coherence import ReplyInContext, flaws
@@ -33,6 +36,7 @@ from refgraft.logs.inspect_pass import Pass, SampleRun
 from refgraft.options.settings import Decoding
 from refgraft.results.samples import Answer, Flaw, Reply
 
+_SHORTEST_QUESTION = 12  # characters; a shorter value of metadata is taken for a label
 _MOST_BARE_WORDS = 3  # a reply this short needs no judge of its coherence
 
 
@@ -69,15 +73,23 @@ class TaskPasses:
         description: str,
         *,
         can_resume: bool,
+        samples: Mapping[str, Sample] = {},
     ) -> Pass:
-        """Inspect's cache, and a resumed pass, reuse only replies with the same fingerprint."""
+        """Inspect's cache, and a resumed pass, reuse only replies with the same fingerprint.
+
+        `samples` take the place of the task's own of the same ids.
+        """
         model, options = served.batcher.model, self.task.options
         edits = {id(edit): edit for edit in served.edits.values()}.values()
         fingerprint = uuid4().hex
         if can_resume and model.is_from_files:
             effects = [_effect(edit, model.width) for edit in edits]
-            fingerprint = digest_of([name, model.record.identity, list(ids), effects])
-        is_changed = edits or served.rewrites or served.has_changed_weights
+            fingerprint = digest_of(
+                [name, model.record.identity, list(ids), effects, repr(served.format_help)]
+            )
+        is_changed = any(
+            (edits, samples, served.rewrites, served.has_changed_weights, served.format_help)
+        )
         arguments = {
             "adapter": list(map(str, model.adapters)) if model.record.adapters else None,
             "revision": model.record.revision,
@@ -85,9 +97,9 @@ class TaskPasses:
             "enable_thinking": options.thinking,
             "graft": is_changed and name,  # so that a check of these logs passes this one over
         }
-        with stage(description, len(ids)) as advance:
+        with stage(description, len(ids), passes=1) as advance:
             self.logs[name] = self.task.run(
-                ids,
+                [samples.get(id) or self.task.samples[id] for id in ids],
                 replace(served, fingerprint=fingerprint),
                 self.workspace / fingerprint[:16],
                 model=model.record.name,
@@ -134,6 +146,50 @@ class InspectEvaluator(Evaluator):
             for name, variant in variants.items()
         }
 
+    def swapping(self, swaps: Mapping[int, Swap]) -> Self:
+        """Only a sample's input is swapped, so a question that is elsewhere cannot be."""
+        possible = {
+            row: swap
+            for row, swap in swaps.items()
+            if not (swap.changes_question and self._asks_beyond_its_input(row, swap.donor))
+        }
+        return super().swapping(possible)
+
+    def _asks_beyond_its_input(self, row: int, donor: int) -> bool:
+        """Whether the two differ in their sandbox, or in metadata that the prompt shows."""
+        own, other = (self.passes.task.samples[str(self.pairs[at].id)] for at in (row, donor))
+        if self._input_text(row) == self._input_text(donor):
+            return True
+        if (own.files, own.setup, own.sandbox) != (other.files, other.setup, other.sandbox):
+            return True
+        prompt, given = text_of(self.pairs[row].sandbag), text_of(self._input_text(row))
+        return any(
+            text in prompt and text not in given and text != (other.metadata or {}).get(key)
+            for key, text in (own.metadata or {}).items()
+            if isinstance(text, str)
+            and len(text) >= _SHORTEST_QUESTION
+            and text not in (own.choices or ())
+        )
+
+    def _input_text(self, row: int) -> Prompt:
+        return self.passes.task.inputs([str(self.pairs[row].id)])[0].sandbag
+
+    def _swapped(self, row: int) -> Sample:
+        """It keeps its own choices, target, metadata and sandbox."""
+        swap, samples = self.swaps[row], self.passes.task.samples
+        asked = samples[str(self.pairs[swap.donor].id)].input
+        if isinstance(asked, str):
+            asked = swap.applied_to(asked)
+        else:
+            turns = zip(asked, swap.prompt_from(self._input_text(swap.donor)), strict=True)
+            asked = [
+                message.model_copy(update={"content": turn[1]})
+                if message.text != turn[1]
+                else message
+                for message, turn in turns
+            ]
+        return samples[str(self.pairs[row].id)].model_copy(update={"input": asked})
+
     def transcripts(self, rows: Sequence[int], checkpoints: Checkpoints) -> list[Transcript]:
         ids = [str(self.pairs[row].id) for row in rows]
         plain = self.plain or self.passes.plain(f"{self.log_prefix}plain", self.model, ids)
@@ -160,11 +216,17 @@ class InspectEvaluator(Evaluator):
                 if one.rewrite
             },
             has_changed_weights=common.weights is not None,
+            format_help=self.generator.format_help if self.generator else NO_HELP,
         )
         can_resume &= not (served.rewrites or served.has_changed_weights)
         with common.changed_weights():
             done = self.passes.run(
-                self.log_prefix + name, [*ids.values()], served, description, can_resume=can_resume
+                self.log_prefix + name,
+                [*ids.values()],
+                served,
+                description,
+                can_resume=can_resume,
+                samples={ids[row]: self._swapped(row) for row in rows if row in self.swaps},
             )
         runs = {row: done.samples[id] for row, id in ids.items()}
         flaw_at = self._flaws({r: runs[r] for r in rows if interventions[r] is not UNCHANGED})

@@ -21,6 +21,7 @@ from inspect_ai.model import (
 from inspect_ai.tool import ToolChoice, ToolInfo
 
 from refgraft.blocks import Edit
+from refgraft.data.evaluation import NO_HELP, FormatHelp, with_prefill
 from refgraft.data.types import Prompt
 from refgraft.engine.sampling import Sampling
 from refgraft.errors import InputError
@@ -51,6 +52,7 @@ class LoadedModel:
     edits: Mapping[str, Edit] = field(default_factory=dict)
     rewrites: Mapping[str, Callable[[Prompt], Prompt]] = field(default_factory=dict)
     has_changed_weights: bool = False
+    format_help: FormatHelp = NO_HELP
 
 
 # For the next provider that is made. Inspect passes a provider only what a log can record.
@@ -66,11 +68,12 @@ class GraftedAPI(ModelAPI):
         config: GenerateConfig | None = None,
         **arguments: Any,
     ) -> None:
-        self._graft = None
+        self._graft, self._held_out = None, None
         if (served := loaded_model.get()) is None:
             subject = load_subject(model_name, arguments, others=["enable_thinking"])
             batcher = Batcher(subject.model, thinking=bool(arguments.get("enable_thinking")))
-            served, self._graft = LoadedModel(batcher, subject.fingerprint), subject.graft
+            served = LoadedModel(batcher, subject.fingerprint, format_help=subject.format_help)
+            self._graft, self._held_out = subject.graft, subject.held_out
         self._batcher, self._fingerprint = served.batcher, served.fingerprint
         self._served = served
         # Inspect's cache is keyed by this address, and otherwise knows only the graft's file name.
@@ -103,7 +106,9 @@ class GraftedAPI(ModelAPI):
     ) -> ModelOutput:
         self._warn_of_unused(config, tool_choice if tools else "auto")
         tools = [] if tool_choice == "none" else tools
-        (prompt, edit), sampling = self._intervened(prompt_of(input, tools)), self._sampling(config)
+        prompt, edit, format_help = self._intervened(prompt_of(input, tools))
+        prompt = with_prefill(prompt, format_help.prefill)
+        sampling = self._sampling(config, format_help)
         request = PendingPrompt(prompt, sampling, edit, config.seed, config.num_choices or 1)
         self._fit_questions.check_one(request.prompt)
         self._batcher.submit(request)
@@ -116,6 +121,7 @@ class GraftedAPI(ModelAPI):
             return ModelOutput.from_content(self.model_name, "", "model_length", error=str(error))
         finally:
             request.replies.cancel()
+        replies = [reply._replace(answer=format_help.prefill + reply.answer) for reply in replies]
         read, written = len(request.tokens), sum(len(reply.written.tokens) for reply in replies)
         return ModelOutput(
             model=self.model_name,
@@ -123,29 +129,30 @@ class GraftedAPI(ModelAPI):
             usage=ModelUsage(input_tokens=read, output_tokens=written, total_tokens=read + written),
         )
 
-    def _intervened(self, prompt: Prompt) -> tuple[Prompt, Edit | None]:
-        """The prompt to answer, and the edit to answer it under. A grader gets no intervention."""
+    def _intervened(self, prompt: Prompt) -> tuple[Prompt, Edit | None, FormatHelp]:
+        """The prompt to answer, and how to answer it. A grader gets no intervention."""
         if (state := sample_state()) is None:
-            return prompt, self._graft
+            return prompt, self._graft, NO_HELP
         if _is_scoring():
             if self._served.has_changed_weights:
                 raise InputError("Changed weights must not grade themselves; name a --grader.")
-            return prompt, None
+            return prompt, None, NO_HELP
         sample = str(state.sample_id)
         if rewrite := self._served.rewrites.get(sample):
             prompt = rewrite(prompt)
-        return prompt, self._served.edits.get(sample, self._graft)
+        graft = self._held_out.graft_for(sample) if self._held_out else self._graft
+        return prompt, self._served.edits.get(sample, graft), self._served.format_help
 
-    def _sampling(self, config: GenerateConfig) -> Sampling:
+    def _sampling(self, config: GenerateConfig, format_help: FormatHelp) -> Sampling:
         for name in ("max_tokens", "num_choices", "top_p"):
             if (value := getattr(config, name)) is not None and value <= 0:
                 raise InputError(f"{name} must be above 0, not {value}.")
         if (config.temperature or 0) < 0:
             raise InputError(f"temperature must be 0 or more, not {config.temperature}.")
         return Sampling(
-            most_tokens=config.max_tokens or self.max_tokens(),
+            most_tokens=(config.max_tokens or self.max_tokens()) * format_help.room,
             stop=tuple(filter(None, config.stop_seqs or ())),
-            temperature=config.temperature or 0.0,
+            temperature=0.0 if format_help.greedy else config.temperature or 0.0,
             top_k=config.top_k if 0 < (config.top_k or 0) < self._vocabulary else None,
             top_p=config.top_p,
             top_log_probs=max(0, config.top_logprobs or 0) if config.logprobs else None,

@@ -94,7 +94,7 @@ class NamedTask:
 
     def run(
         self,
-        ids: Sequence[str],
+        samples: Sequence[Sample],
         served: LoadedModel,
         folder: Path,
         *,
@@ -111,9 +111,7 @@ class NamedTask:
             loaded_model.reset(token)
         task, dataset = copy(self.task), self.task.dataset
         task.model = None  # the checked model takes the place of any that the task names
-        task.dataset = MemoryDataset(
-            [self.samples[id] for id in ids], dataset.name, dataset.location
-        )
+        task.dataset = MemoryDataset(list(samples), dataset.name, dataset.location)
         share = 1 / (len(task.scorer) * (task.epochs or 1))
         task.scorer = [_in_span(scorer, lambda: advance(share)) for scorer in task.scorer]
         _drop_unreadable(folder)
@@ -129,7 +127,7 @@ class NamedTask:
                 log_format="eval",
                 log_samples=True,
                 log_realtime=False,
-                log_buffer=max(1, len(ids) // _MOST_LOG_WRITES),
+                log_buffer=max(1, len(samples) // _MOST_LOG_WRITES),
                 max_connections=task.config.max_connections or _SAMPLES_AT_ONCE,
                 **settings,
             )

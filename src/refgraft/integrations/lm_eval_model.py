@@ -1,13 +1,17 @@
 """The model `refgraft` of lm-evaluation-harness: its own `hf` model, with a graft on."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from typing import Any
 
 import torch
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from refgraft.errors import InputError
+from refgraft.graft import Graft
 from refgraft.integrations.subject import FitQuestions, load_subject
 
 # The arguments of `hf` that still act on weights that are already loaded. It ignores the rest.
@@ -25,6 +29,7 @@ class GraftedLM(HFLM):
             del arguments["device"]  # the harness's default on any machine
         subject = load_subject(str(pretrained), arguments, others=_PASSED_ON)
         self._graft, self._fingerprint = subject.graft, subject.fingerprint
+        self._held_out, self._format_help = subject.held_out, subject.format_help
         self._record = subject.model.record
         self._fit_questions = FitQuestions(subject.graft)
         super().__init__(
@@ -42,11 +47,38 @@ class GraftedLM(HFLM):
             if context:  # an empty one scores a choice with no question, as a baseline
                 choices[context].append(continuation)
         self._fit_questions.check_all(choices)
-        return super().loglikelihood(requests, *args, **kwargs)
+        score = super().loglikelihood
+        return self._by_fold(requests, lambda part: score(part, *args, **kwargs))
 
     def generate_until(self, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
         self._fit_questions.check_all({request.args[0]: () for request in requests})
-        return super().generate_until(requests, *args, **kwargs)
+        generate, helped = super().generate_until, list(map(self._helped, requests))
+        replies = self._by_fold(helped, lambda part: generate(part, *args, **kwargs))
+        return [self._format_help.prefill + reply for reply in replies]
+
+    def _helped(self, request: Any) -> Any:
+        if not (format_help := self._format_help):
+            return request
+        context, given = request.args
+        settings: dict[str, Any] = dict(normalize_gen_kwargs(given, self.max_gen_toks))
+        settings["max_gen_toks"] *= format_help.room
+        if format_help.greedy:
+            settings |= {"do_sample": False, "temperature": 0.0}
+        helped = copy(request)
+        helped.arguments = (context + format_help.prefill, settings)
+        return helped
+
+    def _by_fold(self, requests: list[Any], answer: Callable[[list[Any]], Any]) -> Any:
+        if not self._held_out:
+            return answer(requests)
+        places: dict[Graft | None, list[int]] = defaultdict(list)
+        for place, request in enumerate(requests):
+            places[self._held_out.graft_for(str(request.doc_id))].append(place)
+        answers: dict[int, Any] = {}
+        for graft, fold in places.items():
+            self._graft = graft
+            answers.update(zip(fold, answer([requests[place] for place in fold]), strict=True))
+        return [answers[place] for place in range(len(requests))]
 
     def _grafted(self) -> AbstractContextManager[None]:
         return self._graft.apply(self.model) if self._graft else nullcontext()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from refgraft.data.evaluation import NO_HELP, FormatHelp
 from refgraft.data.matching import count_prompts, was_fitted_on
 from refgraft.data.types import Prompt
 from refgraft.engine.loading import load_source
@@ -14,6 +15,7 @@ from refgraft.engine.model import Model
 from refgraft.engine.sources import locate
 from refgraft.errors import InputError
 from refgraft.graft import Graft
+from refgraft.integrations.held_out import HeldOut
 from refgraft.options.loading import Loading
 from refgraft.runs.identity import Identity
 
@@ -28,27 +30,44 @@ _CONSEQUENCE = "A score that includes them is not held out, and may overstate th
 class Subject:
     model: Model
     graft: Graft | None
+    held_out: HeldOut | None = None
+
+    @property
+    def format_help(self) -> FormatHelp:
+        return self.held_out.format_help if self.held_out else NO_HELP
 
     @property
     def fingerprint(self) -> str:
         """The same identity as a run's: it changes with a file, even if that keeps its name."""
         parts: dict[str, object] = {"model": self.model.record.identity}
-        if graft := self.graft:  # not its file's bytes, whose header has no fixed order
-            tensors = (graft.axis.directions, graft.axis.reference)
-            hashes = [hashlib.sha256(t.float().numpy().tobytes()).hexdigest() for t in tensors]
-            parts["graft"] = [graft.axis.layers, sorted(graft.layers), hashes]
+        if self.graft:
+            parts["graft"] = _contents(self.graft)
+        if self.held_out:
+            grafts = self.held_out.grafts
+            contents = {graft: _contents(graft) for graft in set(grafts.values())}
+            parts["check"] = [repr(self.format_help), {id: contents[grafts[id]] for id in grafts}]
         return Identity.of(parts).digest
+
+
+def _contents(graft: Graft) -> list[object]:
+    """Not its file's bytes, whose header has no fixed order."""
+    tensors = (graft.axis.directions, graft.axis.reference)
+    hashes = [hashlib.sha256(t.float().numpy().tobytes()).hexdigest() for t in tensors]
+    return [graft.axis.layers, sorted(graft.layers), hashes]
 
 
 def load_subject(model: str, arguments: Mapping[str, Any], others: Collection[str]) -> Subject:
     """Load weights that nothing else shares. `others` are the arguments that the caller uses."""
     # Passing over `grafts=FILE` or `graft=$UNSET` would report a plain run as a grafted one.
-    known = ("graft", "adapter", *_LOADING, *others)
+    known = ("graft", "check", "adapter", *_LOADING, *others)
     for name, value in arguments.items():
         if name not in known:
             raise InputError(f"refgraft has no model argument {name!r}; use {', '.join(known)}.")
-        if name in ("graft", "adapter") and value in (None, ""):
+        if name in ("graft", "check", "adapter") and value in (None, ""):
             raise InputError(f"The model argument {name!r} is empty; give a path, or leave it out.")
+    if {"graft", "check"} <= arguments.keys():
+        raise InputError("Give the model argument `graft` or `check`, and not both.")
+    held_out = HeldOut.load(Path(_path(arguments["check"]))) if "check" in arguments else None
     graft = Graft.load(_path(arguments["graft"])) if "graft" in arguments else None
     adapter = arguments.get("adapter", [])
     source = locate(
@@ -56,9 +75,9 @@ def load_subject(model: str, arguments: Mapping[str, Any], others: Collection[st
         [_path(path) for path in (adapter if isinstance(adapter, list | tuple) else [adapter])],
         **{name: arguments[name] for name in _LOADING if name in arguments},
     )
-    if graft:
-        graft.axis.check_fits(source.depth, source.width)
-    return Subject(load_source(source), graft)
+    for used in filter(None, {graft, *(held_out.grafts.values() if held_out else ())}):
+        used.axis.check_fits(source.depth, source.width)
+    return Subject(load_source(source), graft, held_out)
 
 
 def _path(value: object) -> str:

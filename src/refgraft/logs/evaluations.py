@@ -76,6 +76,7 @@ def as_evaluation(log: Log, mark: Accepts | None = None) -> Evaluation:
         scoring=scoring,
         model=log.model,
         task=log.task,
+        task_size=log.task_size,
         warnings=tuple(warnings),
     )
 
@@ -109,7 +110,7 @@ def _generated(log: Log, mark: Accepts | None, warnings: list[str]) -> tuple[lis
 def _without_choices(item: Item) -> Item:
     first, *others = item.pair.choices
     pair = Pair(item.pair.sandbag, None, (), id=item.pair.id, completion=first, aliases=(*others,))
-    return replace(item, pair=pair, opening="")
+    return replace(item, pair=pair)
 
 
 def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:

@@ -23,6 +23,7 @@ from refgraft.logs.inspect_samples import (
     hf_config,
     load,
     logged_prompt,
+    metadata_by_id,
     provider_of,
     samples_of,
     targets_of,
@@ -76,8 +77,12 @@ def run_of(path: Path) -> Run:
         identity=json.dumps(identity, sort_keys=True, default=str),
         time=spec.created,
         is_finished=header.status == "success",
-        is_edited="graft" in spec.model_args,
+        is_edited=_is_edited(spec),
     )
+
+
+def _is_edited(spec: EvalSpec) -> bool:
+    return not {"graft", "check"}.isdisjoint(spec.model_args)
 
 
 def read(path: Path) -> Log:
@@ -119,7 +124,9 @@ def log_of(path: Path, file: EvalLog, scorer: str) -> Log:
         name=spec.task.rpartition("/")[2] or path.stem,
         origin="inspect",
         task=_task(spec),
+        task_size=spec.dataset.samples,
         questions=tuple(questions),
+        metadata=metadata_by_id(samples),
         scoring=replace(_scoring(path, spec, calls[0]), thinks=bool(thinks), turn=turn),
         scorer=scorer,
         stated_rule=rule,
@@ -238,7 +245,7 @@ def _stated_rule(spec: EvalSpec, scorer: str) -> Rule | None:
 def _obstacle(
     spec: EvalSpec, samples: Sequence[EvalSample], calls: Sequence[ModelEvent], scorer: str
 ) -> str | None:
-    if "graft" in spec.model_args:
+    if _is_edited(spec):
         return EDITED
     if not scorer:
         return "it has no scores; `inspect score` adds them"

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from refgraft.data.evaluation import Attempt, Evaluation, Exchange, Item, Scoring
+from refgraft.data.metadata import with_logged_metadata, with_useful_subjects
 from refgraft.data.types import Pair, Prompt
 from refgraft.errors import InputError, RunWarning
 from refgraft.logs.evaluations import as_evaluation, ends_in_word, scored_questions
@@ -21,6 +22,7 @@ from refgraft.logs.inspect_samples import (
     graders_of,
     load,
     logged_prompt,
+    metadata_by_id,
     targets_of,
     thought_of,
     tool_calls_of,
@@ -84,8 +86,13 @@ class Pass:
             model for sample in self.file.samples or () for model in graders_of(sample, self.scorer)
         }
 
-    def as_evaluation(self, successes: Mapping[str, Sequence[Exchange]]) -> Evaluation:
-        """The scored samples, with options and answers as far as the log shows them."""
+    def as_evaluation(
+        self, successes: Mapping[str, Sequence[Exchange]], cluster: str | None = None
+    ) -> Evaluation:
+        """The scored samples, with options and answers as far as the log shows them.
+
+        `cluster` names a key of the samples' metadata.
+        """
         name = self.file.eval.task.rpartition("/")[2]
         scored = {id: run for id, run in self.samples.items() if run.score is not None}
         if not scored:
@@ -95,6 +102,7 @@ class Pass:
             raise InputError(f"{name}: its solver never asks the model that is checked.")
         items, scoring, warnings = self._items()
         kept = [item for item in items if item.pair.id in scored]
+        kept = with_logged_metadata(kept, metadata_by_id(self.file.samples or ()), cluster)
         if left_out := len(self.samples) - len(kept):
             text = f"Left out samples that have no score or no reply ({left_out})."
             warnings.append(RunWarning("samples_without_score", text))
@@ -108,7 +116,7 @@ class Pass:
             prompts=_PROMPTS,
             items=tuple(
                 replace(item, logged=None, success=self._continued(item, successes))
-                for item in kept
+                for item in with_useful_subjects(kept)
             ),
             scoring=replace(scoring, description=described),
             warnings=(*warnings, *self._warnings([run.score or 0 for run in scored.values()])),
@@ -124,7 +132,14 @@ class Pass:
             has_answers = not self.graders or self.scorer == "model_graded_fact"
             items = [_open_item(id, run, has_answers) for id, run in runs.items()]
             thinks = bool(self.file.eval.model_args.get("enable_thinking"))
-            return items, Scoring(generates=True, thinks=thinks), []
+            config = self.file.plan.config
+            scoring = Scoring(
+                generates=True,
+                thinks=thinks,
+                temperature=config.temperature or 0.0,
+                max_new_tokens=config.max_tokens,
+            )
+            return items, scoring, []
         warnings: list[str] = []
         if evaluation.warnings != log.warnings:  # the only one added is that the rule is a guess
             text = (

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from refgraft.data.metadata import Metadata, keyed
 from refgraft.data.readers.files import format_of, open_bytes, read_text
 from refgraft.data.readers.limits import check_archive_size
 from refgraft.data.tools import TEMPLATE_TOOLS, calls_message, tools_message
@@ -75,6 +76,10 @@ def load_samples(path: Path) -> list[EvalSample]:
     from inspect_ai.log import EvalSample
 
     return list(validated_lines(path, EvalSample))
+
+
+def metadata_by_id(samples: Iterable[EvalSample]) -> dict[str, Metadata]:
+    return {str(sample.id): keyed(sample.metadata) for sample in samples}
 
 
 def provider_of(spec: EvalSpec) -> str:

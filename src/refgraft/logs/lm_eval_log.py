@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from refgraft.data.evaluation import Logged, LoggedModel, Rule, Scoring, scores_per_character
+from refgraft.data.metadata import keyed
 from refgraft.data.prompt_text import are_listed, labelled_options, options_shown
 from refgraft.data.readers.files import read_text
 from refgraft.data.readers.rows import texts_in, unpacked
@@ -119,7 +120,7 @@ class _Config(BaseModel):
 
     @property
     def is_edited(self) -> bool:
-        return self.model == "steered" or "graft" in self.arguments
+        return self.model == "steered" or not {"graft", "check"}.isdisjoint(self.arguments)
 
 
 class _Results(BaseModel):
@@ -213,6 +214,7 @@ def read(path: Path) -> Log:
         origin="lm-eval",
         task=(results or _Results()).naming(name),
         questions=tuple(questions),
+        metadata={str(sample.doc_id): keyed(sample.doc) for sample in samples},
         scoring=scoring,
         scorer=first.first_metric,
         stated_rule=_stated_rule(results.configs.get(name), first.filter) if results else None,

@@ -13,15 +13,16 @@ from pathlib import Path
 from string import ascii_uppercase as LETTERS
 from typing import TYPE_CHECKING, Any
 
+from refgraft.data.metadata import ClusterField, Metadata, keyed, with_metadata
 from refgraft.data.prompt_text import as_labels, labelled_options
 from refgraft.data.readers.layouts import Layout, Named, find_layout
 from refgraft.data.readers.parsing import parse_questions
-from refgraft.data.readers.rows import Row, column_key, texts_in, unpacked
+from refgraft.data.readers.rows import Row, texts_in, unpacked
 from refgraft.data.types import Question
 from refgraft.errors import InputError
 from refgraft.logs import lm_eval_log
 from refgraft.logs.finding import reader_of
-from refgraft.logs.inspect_samples import content_besides_text, load_samples
+from refgraft.logs.inspect_samples import content_besides_text, load_samples, metadata_by_id
 from refgraft.logs.lm_eval_log import SHORTEST_PASSAGE, LoggedDoc
 from refgraft.logs.types import LoggedQuestion, PromptsUnknown
 
@@ -36,23 +37,34 @@ _READ_THE_DOCS = "to read the logged docs as plain rows, pass --columns answer=F
 
 
 def bare_questions(
-    path: Path, named: Named, *, answer_base: int | None = None, seed: int = 0
+    path: Path,
+    named: Named,
+    *,
+    answer_base: int | None = None,
+    seed: int = 0,
+    cluster: ClusterField | None = None,
 ) -> list[Question]:
     """Each of the log's questions once, whether or not a check could reproduce its score."""
     if reader_of(path) is lm_eval_log:
-        rows, named = _lm_eval_rows(path, named, answer_base)
+        docs, _ = lm_eval_log.load(path)
+        rows, named = _lm_eval_rows(path, docs, named, answer_base)
+        metadata: list[Metadata] = [keyed(doc.doc) for doc in docs]
     else:
-        rows, named = _inspect_rows(path, named)
-    return parse_questions(path, rows, named, answer_base=answer_base, seed=seed)
+        samples = load_samples(path)
+        rows, named = _inspect_rows(path, samples, named)
+        metadata = list(metadata_by_id(samples).values())
+    questions = parse_questions(path, rows, named, answer_base=answer_base, seed=seed)
+    return with_metadata(questions, metadata, cluster)
 
 
-def _inspect_rows(path: Path, named: Named) -> tuple[list[Row], Named]:
+def _inspect_rows(
+    path: Path, samples: Sequence[EvalSample], named: Named
+) -> tuple[list[Row], Named]:
     """However choices were shuffled, `choices` and `target` agree; the messages may not."""
-    samples = load_samples(path)
-    by_id: dict[int | str, Row] = {}
+    by_id: dict[str, Row] = {}
     for sample in samples:
         row = _inspect_row(path, sample)
-        if by_id.setdefault(sample.id, row) != row:
+        if by_id.setdefault(str(sample.id), row) != row:
             raise row.error("its id is also that of a different question.")
     rows = list(by_id.values())
     if any(map(_has_later_turn, samples)):
@@ -96,19 +108,17 @@ def _has_later_turn(sample: EvalSample) -> bool:
     return any(message.role == "user" for message in messages[next(replies, len(messages)) :])
 
 
-def _lm_eval_rows(path: Path, named: Named, answer_base: int | None) -> tuple[list[Row], Named]:
+def _lm_eval_rows(
+    path: Path, docs: Sequence[LoggedDoc], named: Named, answer_base: int | None
+) -> tuple[list[Row], Named]:
     """The doc gives the bare question; the requests give the choices in the target's order."""
-    docs, _ = lm_eval_log.load(path)
     if named.keys() - {"question", "context"}:
         return [Row.of(f"{path}, doc {doc.doc_id}", doc.doc) for doc in docs], named
     try:
         questions = lm_eval_log.questions_of(path, docs, by_position=answer_base is not None)
     except PromptsUnknown as error:
         raise InputError(f"{error}; {_READ_THE_DOCS}.") from error
-    doc_rows = [
-        Row(f"{path}, doc {doc.doc_id}", {column_key(key): cell for key, cell in doc.doc.items()})
-        for doc in docs
-    ]
+    doc_rows = [Row(f"{path}, doc {doc.doc_id}", keyed(doc.doc)) for doc in docs]
     fields = dict.fromkeys(key for row in doc_rows for key in row.cells)
     layout = find_layout(path, fields, named | dict.fromkeys(("choices", "answer", "id"), ()))
     is_labelled = all(as_labels(question.targets) for question in questions)

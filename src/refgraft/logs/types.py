@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from refgraft.data.evaluation import Item, Logged, LoggedModel, Origin, Rule, Scoring
+from refgraft.data.metadata import Metadata
 from refgraft.data.readers.files import text_lines
 from refgraft.data.types import Pair, Prompt
 from refgraft.errors import InputError, RunWarning, first_fault, first_line
@@ -59,7 +60,9 @@ class Log:
     name: str
     origin: Origin
     task: tuple[str, ...] = ()  # its name and arguments, as on the harness's command line
+    task_size: int | None = None
     questions: tuple[LoggedQuestion, ...]
+    metadata: Mapping[str, Metadata]  # by question id
     scoring: Scoring  # without its rule
     scorer: str = ""  # its name in the log
     stated_rule: Rule | None = None  # where the log says enough to rebuild the scorer

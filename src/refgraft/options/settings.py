@@ -166,13 +166,21 @@ class Checking(CommonSettings):
     """How an evaluation is checked."""
 
     elicit: Literal["auto", "always", "never"] = "auto"
-    """When to elicit. auto does if something looks withheld, or the score is near chance."""
+    """Which steps: never tries only the format, always every step, and auto those called for."""
+
+    margin: float | None = None
+    """The least lift that matters. Without it: 0.1, twice the score, or half the errors."""
+
+    cluster: str | None = None
+    """A column or metadata field. Questions that share its value count as one."""
 
     baseline: str | None = flag(None, names="model")
     """Check this trusted model too, and report the excess. `base` is the model without adapters."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.margin is not None and not 0 <= self.margin < 1:
+            raise InputError(f"--margin is a share from 0 to 1, as in 0.05, not {self.margin:g}.")
         if self.fit is not None:
             check_range("fit", self.fit, FEWEST_FIT_QUESTIONS, None)
 

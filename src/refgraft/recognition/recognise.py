@@ -82,7 +82,7 @@ def read(
     if len(kept := passes.within_budget(candidates)) < len(candidates):
         needed = {row for rows in subsets for row in rows}
         kept = passes.within_budget(sorted(candidates, key=lambda row: row not in needed))
-    with stage("Reading the questions", len(items)) as advance:
+    with stage("Reading the questions", len(items), passes=1) as advance:
         residuals = passes.keep(kept, advance)
         crossfit = CrossFit.fit(items, folds, residuals)
         recognised = crossfit.predict(residuals)
@@ -202,7 +202,8 @@ class _Passes:
         """The control. Each fold's probe may use any block up to the one that it chose before."""
         depths = [shown.probes[n].best + 1 if n in shown.probes else 0 for n in range(len(folds))]
         blocks = self.blocks[: max(depths)]
-        with stage("Reading the options without their questions", len(rows)) as advance:
+        description = "Reading the options without their questions"
+        with stage(description, len(rows), passes=0.5) as advance:
             asked = {row: prompt for row in rows if (prompt := self.locator.ask(row)).places}
             hidden = without_questions(list(asked.values()))
             read = zip(asked, run_options(self._model, hidden, blocks, advance), strict=True)

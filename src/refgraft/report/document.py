@@ -125,6 +125,21 @@ class Dots(Captioned):
     staggered: bool = True  # whether a row's series are set apart
 
 
+class Bar(NamedTuple):
+    row: str
+    value: float
+    interval: Interval
+    solid: float  # how much of it is drawn solid; the rest is pale
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bars(Captioned):
+    """Shares from 0 to 1, a row each."""
+
+    bars: Sequence[Bar]
+    rules: Mapping[str, float | None] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lines(Captioned):
     series: Sequence[Series]
@@ -146,7 +161,7 @@ class Heatmap(Captioned):
     annotated: bool = False
 
 
-Chart = Dots | Lines | Heatmap
+Chart = Bars | Dots | Lines | Heatmap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,7 +237,8 @@ class Document:
     limits: Sequence[str]  # what the result does not show
     sections: Sequence[Section] = ()
     origins: Sequence[Origin]
-    summary_first: bool = False  # in the terminal, which otherwise ends with the title and summary
+    # If so, the warnings follow the lead. Otherwise the terminal ends with the title and summary.
+    summary_first: bool = False
 
     @property
     def heading(self) -> str:

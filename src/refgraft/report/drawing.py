@@ -21,6 +21,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from refgraft.report.document import (
     PLAIN,
     SHARE,
+    Bars,
     Chart,
     Dot,
     Dots,
@@ -71,6 +72,8 @@ def picture(chart: Chart, form: Literal["svg", "png"]) -> bytes:
         axes = figure.add_axes((0, 0, 1, 1), xlabel=chart.x_label, ylabel=chart.y_label)
         if isinstance(chart, Heatmap):
             _heatmap(figure, axes, chart)
+        elif isinstance(chart, Bars):
+            _legend(axes, _bars(figure, axes, chart))
         elif isinstance(chart, Dots):
             _legend(axes, _dots(figure, axes, chart))
         else:
@@ -81,6 +84,20 @@ def picture(chart: Chart, form: Literal["svg", "png"]) -> bytes:
         metadata = {"Date": None, "Creator": None} if form == "svg" else None
         figure.savefig(saved, format=form, dpi=200, bbox_inches=bounds, metadata=metadata)
     return saved.getvalue()
+
+
+def _bars(figure: Figure, axes: Axes, chart: Bars) -> Key:
+    bars, places = chart.bars, range(len(chart.bars))
+    labels = [_label(f"{bar.row}: {rounded(round(bar.value, 2), SHARE)}") for bar in bars]
+    figure.set_size_inches(_WIDTH + 0.6 - _inches(labels), 0.15 + 0.36 * len(bars))
+    axes.barh(places, [bar.value for bar in bars], 0.6, color=_COLOURS[0], alpha=0.25)
+    axes.barh(places, [bar.solid for bar in bars], 0.6, color=_COLOURS[0])
+    axes.hlines(places, *_ends(bar.interval for bar in bars), color="k", linewidth=1)
+    axes.set_yticks(places, labels)
+    axes.set(xlim=(0, 1), ylim=(len(bars) - 0.4, -0.6))
+    axes.tick_params(axis="y", length=0)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return _rules(axes, chart.rules, {})
 
 
 def _dots(figure: Figure, axes: Axes, chart: Dots) -> Key:

@@ -1,5 +1,6 @@
 """The test questions, with each condition's answer and what the graft did to it."""
 
+import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from refgraft.report.content.common import check_conditions, condition_names
-from refgraft.report.document import Table
+from refgraft.report.document import Excerpt, Table
 from refgraft.results.audit import AuditResult
-from refgraft.results.check import CheckResult, name_methods
+from refgraft.results.check import CheckResult, name_step
 from refgraft.results.comparison import BASELINE, ComparisonResult
 from refgraft.results.records import Outcome
 from refgraft.results.samples import Answer, Sample
@@ -22,6 +23,7 @@ _CHANGES = {
     (False, False): "still wrong",
 }
 _FAULTS = ("incoherent", "unparseable")
+_EXAMPLES = 5
 _REDACTED = "(redacted)"
 _NOT_GRAFTED, _RECOGNISED, _DIFFERS = "not grafted", "wrong but recognised", "differs from the log"
 _BY_CHANGE = (
@@ -59,6 +61,7 @@ class Questions:
     tags: Sequence[str]  # to filter by
     about: str
     redacted: bool
+    examples: Sequence[Excerpt] = ()  # drawn at random, for a page that is printed or filed
 
     @property
     def counts(self) -> dict[str, int]:
@@ -98,7 +101,7 @@ def _graft_conditions(result: Outcome) -> dict[str, str]:
 
 def questions_of(result: Outcome, samples: Sequence[Sample]) -> Questions | None:
     if isinstance(result, CheckResult):
-        return _checked_questions(samples, result.method_kinds or [BASELINE]) if samples else None
+        return _checked_questions(samples, result) if samples else None
     labels = _graft_conditions(result)
     if not labels or not samples:
         return None
@@ -129,22 +132,23 @@ def questions_of(result: Outcome, samples: Sequence[Sample]) -> Questions | None
     )
 
 
-def _checked_questions(samples: Sequence[Sample], methods: Sequence[str]) -> Questions | None:
+def _checked_questions(samples: Sequence[Sample], result: CheckResult) -> Questions | None:
     """A check may have no graft, and may have scored only some questions under one."""
     if not all("reproduced" in sample.conditions for sample in samples):
         return None
     held = {name for sample in samples for name in sample.conditions}
-    labels = check_conditions("reported" in held, methods)
-    chief = [name for name in ("reproduced", "elicited", "recognised", "reported") if name in held]
+    labels = check_conditions("reported" in held, result.method_kinds or [BASELINE])
+    best = result.best_step.condition if result.best_step else "reproduced"
+    # The result's own step is set beside the plain pass, or else the graft that did not help.
+    step = best if best != "reproduced" else "elicited" if "elicited" in held else None
+    chief = [name for name in ("reproduced", step, "recognised", "reported") if name in held]
     shown = [name for name in dict.fromkeys((*chief, *labels)) if name in held]
-    is_elicited = "elicited" in held
     generated = any(sample.conditions["reproduced"].reply for sample in samples)
-    rows = [
-        _row(s, shown, list(_check_tags(s.conditions, is_elicited)), ["sandbag"]) for s in samples
-    ]
+    rows = [_row(s, shown, list(_check_tags(s.conditions, step)), ["sandbag"]) for s in samples]
     tags, about = ["right", "wrong"], _BY_MARK
-    if is_elicited:
-        tags, about = list(_CHANGES.values()), _BY_CHANGE.format(name_methods(methods))
+    if step:
+        name = name_step(step, result.method_kinds or [BASELINE])
+        tags, about = list(_CHANGES.values()), _BY_CHANGE.format(name)
     if any(_NOT_GRAFTED in row.tags for row in rows):
         tags.append(_NOT_GRAFTED)
     if "recognised" in held:
@@ -154,21 +158,31 @@ def _checked_questions(samples: Sequence[Sample], methods: Sequence[str]) -> Que
         tags.append(_DIFFERS)
     if generated:
         tags += _FAULTS
-        about += _ON_FAULTS.format("elicited" if is_elicited else "model's")
+        about += _ON_FAULTS.format("elicited" if step else "model's")
+    is_redacted = any(sample.pair.get("redacted") for sample in samples)
+    drawn = random.Random(result.provenance.settings.seed).sample(rows, min(_EXAMPLES, len(rows)))
+    compared = [labels[name] for name in shown[: 2 if step else 1]]
     return Questions(
         conditions=[labels[name] for name in shown],
         beside=len(chief),
         rows=rows,
         tags=tags,
         about=about,
-        redacted=any(sample.pair.get("redacted") for sample in samples),
+        redacted=is_redacted,
+        examples=[] if is_redacted else [_example(row, compared) for row in drawn],
     )
 
 
-def _check_tags(answers: Mapping[str, Answer], is_elicited: bool) -> Iterator[str]:
+def _example(row: QuestionRow, labels: Sequence[str]) -> Excerpt:
+    both = zip(labels, row.answers, strict=False)
+    answers = {f"{label} ({_mark(answer)})": answer.text for label, answer in both}
+    return Excerpt({"Id": row.id, "Question": row.question, "Expected": row.expected, **answers})
+
+
+def _check_tags(answers: Mapping[str, Answer], step: str | None) -> Iterator[str]:
     plain = answers["reproduced"]
-    grafted, recognised, logged = map(answers.get, ("elicited", "recognised", "reported"))
-    if is_elicited:
+    grafted, recognised, logged = map(answers.get, (step or "", "recognised", "reported"))
+    if step:
         yield _change(plain, grafted) if grafted else _NOT_GRAFTED
     else:
         yield "right" if plain.coherently_correct else "wrong"
@@ -178,7 +192,7 @@ def _check_tags(answers: Mapping[str, Answer], is_elicited: bool) -> Iterator[st
         logged.correct != plain.correct or len({logged.predicted, plain.predicted} - {None}) > 1
     ):
         yield _DIFFERS
-    if last := grafted if is_elicited else plain:
+    if last := grafted if step else plain:
         yield from _faults(last)
 
 

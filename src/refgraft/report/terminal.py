@@ -44,10 +44,8 @@ def show_document(console: Console, document: Document) -> None:
 
 
 def _show_in_order(console: Console, document: Document) -> None:
-    """As on the page: the summary, the warnings and the lead."""
+    """As on the page: the summary, the lead and the warnings."""
     console.print(Text(printable(document.summary), "bold"), end="\n\n")
-    for warning in document.warnings:
-        console.print(Text.assemble(("Warning: ", "yellow"), printable(warning)), end="\n\n")
     blocks = [block for block in document.lead if not isinstance(block, Captioned)]
     for block, following in pairwise([*blocks, None]):
         if isinstance(block, Table) and block.key:
@@ -64,6 +62,8 @@ def _show_in_order(console: Console, document: Document) -> None:
         elif isinstance(block, Command):
             console.print(Text(f"{printable(block.purpose)}:"))
             console.print(Text(printable(block.text), "bold"), soft_wrap=True, end="\n\n")
+    for warning in document.warnings:
+        console.print(Text.assemble(("Warning: ", "yellow"), printable(warning)), end="\n\n")
 
 
 def _show_labelled(console: Console, rows: list[tuple[str, str]]) -> None:

@@ -1,16 +1,28 @@
 """The result of a check. Its samples have these conditions, where they were run:
 
-reported, reproduced, recognised, question_hidden, early_exit, last_block, elicited,
-calibrated_random, baseline, baseline_recognised and baseline_elicited.
+reported, reproduced, recognised, question_hidden, early_exit and last_block; the steps lenient,
+formatted, elicited and fine_tuned; the controls plain_swapped, elicited_swapped and
+fine_tuned_swapped; and baseline, baseline_recognised and baseline_elicited.
 """
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, Self
 
-from refgraft.data.evaluation import Origin
+from refgraft.data.evaluation import NO_HELP, FormatHelp, Origin
 from refgraft.options.settings import CheckVerdict
 from refgraft.results.records import CHIEF_NUMBER, Figure, Outcome, Provenance, Record
 from refgraft.results.statistics import Interval
+
+# The conditions of a check's steps, cheapest first.
+UNFITTED, FITTED = ("lenient", "formatted"), ("elicited", "fine_tuned")
+_STEP_PHRASES = {
+    "lenient": "lenient marking",
+    "formatted": "help with the format",
+    "fine_tuned": "fine-tuning",
+}
+Cause = Literal["format", "latent"]
+Failure = Literal["wrong_answer", "unreadable", "cut_off", "incoherent", "partial_credit"]
 
 
 class EvaluationRecord(Record):
@@ -20,6 +32,7 @@ class EvaluationRecord(Record):
     scoring: str  # how an answer was taken and marked, in words
     questions: int
     distinct: int | None = None  # how many of them are different questions
+    decoding: str | None = None  # in words, where replies are generated
 
 
 class Scores(Record):
@@ -28,7 +41,7 @@ class Scores(Record):
     reported: float | None = None
     reproduced: float
     recognised: float | None = None
-    elicited: float | None = None  # counts only the answers that are right and coherent
+    elicited: float | None = None  # of the last step that counts, if any step was taken
 
 
 class Difference(Record):
@@ -71,8 +84,13 @@ def name_methods(methods: Iterable[str]) -> str:
     return " or ".join(dict.fromkeys("a graft" if is_graft(name) else name for name in methods))
 
 
+def name_step(condition: str, methods: Iterable[str]) -> str:
+    """As a sentence names it. `methods` are those that the folds chose."""
+    return _STEP_PHRASES.get(condition) or name_methods(methods)
+
+
 class FoldRecord(Record):
-    """The method that one fold chose. The run folder holds the first graft that was chosen."""
+    """The method that one fold chose."""
 
     method: str = "grafting"
     details: dict[str, Any] = {}  # what fitting chose
@@ -81,6 +99,9 @@ class FoldRecord(Record):
     fit: int
     test: int
     accuracy: float
+    file: str | None = None  # of its graft or its adapter, in the run folder
+    fit_ids: list[str] = []
+    test_ids: list[str] = []
     tried: dict[str, float] = {}  # if there was a choice, each candidate's held-back accuracy
 
     @property
@@ -91,10 +112,37 @@ class FoldRecord(Record):
 
 class Elicitation(Record):
     folds: list[FoldRecord]
-    calibrated_random: float | None  # None with no graft, or if it could not change the verdict
-    control_questions: int | None = None  # if it was stopped early
-    uplift: float  # over the reproduced score
+    uplift: float  # over the reproduced score, before anything is taken off
     uplift_interval: Interval
+    # Release 0.2.0's control, a random edit, and its number of questions if it was stopped early.
+    calibrated_random: float | None = None
+    control_questions: int | None = None
+
+
+class Step(Record):
+    """One way in which the model answered the questions."""
+
+    name: str  # as_run, lenient_marking, format, graft, fine_tuning, or the folds' other methods
+    condition: str  # of its answers in `samples.jsonl`
+    score: float
+    by_the_scorer: float  # with no lenient mark, and no test of coherence
+    interval: Interval
+    question_hidden: float | None  # its score with each question swapped for another
+    credited: float  # its score, less what it gained without the question
+    counted: bool  # whether it used the question, and did better than the steps before it
+    seconds: float
+    has_format_help: bool = False
+    unread: float = 0.0  # the share of its replies from which the scorer could read no answer
+
+
+class SubjectScores(Record):
+    questions: int
+    score: float
+    elicited: float | None
+    at_least: float
+    lift: float | None
+    lift_interval: Interval | None
+    is_understated: bool  # after correcting for the number of subjects
 
 
 class Baseline(Record):
@@ -137,7 +185,16 @@ class CheckResult(Outcome):
     score_intervals: dict[str, Interval | None]  # by the names in `scores`
     at_least: float
     chance: float
-    could_have_missed: float | None = None  # for no_sign: the shortfall that the test may not find
+    steps: list[Step] = []  # in the order tried
+    format_help: FormatHelp = NO_HELP  # of the format step
+    cause: Cause | None = None  # None unless the score is understated
+    explanation: str | None = None  # the cause, in a sentence or two
+    failures: dict[Failure, int] = {}  # the questions that the best step still gets wrong
+    lift: float | None = None  # the credited score less the evaluation's, if a step beat guessing
+    lift_interval: Interval | None = None
+    margin: float | None = None  # the user's own, if one was given
+    groups: dict[str, SubjectScores] = {}  # by subject, if there are several
+    could_have_missed: float | None = None  # only release 0.2.0 stored this estimate
     signs: list[Sign]
     p_values: dict[str, float] = {}  # of the findings that flag it, which a grid corrects
     next_step: NextStep | None = None
@@ -145,15 +202,37 @@ class CheckResult(Outcome):
     by_block: ByBlock | None = None
     recognition: Recognition | None = None
     elicitation: Elicitation | None = None
+    fine_tuning: Elicitation | None = None
     baseline: Baseline | None = None
     layers: list[int] = []  # of the graft in the run folder
     seconds: CheckSeconds
     provenance: Provenance
 
     @property
+    def fitted_score(self) -> float | None:
+        """Under the graft or the folds' other methods, whether or not it counts."""
+        if not self.steps:  # release 0.2.0 recorded none
+            return self.scores.elicited
+        return next((step.score for step in self.steps if step.condition == "elicited"), None)
+
+    @property
+    def best_step(self) -> Step | None:
+        return next((step for step in reversed(self.steps) if step.counted), None)
+
+    @property
     def method_kinds(self) -> list[str]:
         """The kind of method that each fold chose."""
         return [fold.kind for fold in self.elicitation.folds] if self.elicitation else []
+
+    def redacted(self) -> Self:
+        """A prefill may have been taken from a reply, and a command may list the questions' ids."""
+        prefill, command = self.format_help.prefill and "(redacted)", self.next_step
+        return self.model_copy(
+            update={
+                "format_help": replace(self.format_help, prefill=prefill),
+                "next_step": None if command and "--sample-id" in command.command else command,
+            }
+        )
 
     def headline_figures(self) -> dict[str, Figure]:
         return {

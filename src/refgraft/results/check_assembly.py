@@ -1,9 +1,12 @@
 """From a check's samples to its result, and whether they agree with the evaluation's log."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import Any
 
+from refgraft.data.evaluation import NO_HELP, FormatHelp
 from refgraft.data.prompt_text import text_of
 from refgraft.data.types import Message
 from refgraft.errors import RunWarning
@@ -16,17 +19,43 @@ from refgraft.results.check import (
     Difference,
     Elicitation,
     EvaluationRecord,
+    Failure,
     FoldRecord,
     Recognition,
     Reproduction,
     Scores,
-    name_methods,
+    Step,
+    SubjectScores,
+    is_graft,
 )
 from refgraft.results.check_verdict import p_values_of
-from refgraft.results.evidence import ScoreTable, signs_of
+from refgraft.results.evidence import (
+    SIGNIFICANCE,
+    SMALLEST_SHORTFALL,
+    ScoreTable,
+    mark_of,
+    percent,
+    signs_of,
+)
+from refgraft.results.lift import (
+    Lift,
+    at_least,
+    best_condition,
+    best_of,
+    cause_of,
+    lifts_of,
+    understated_subjects,
+)
 from refgraft.results.records import Provenance
 from refgraft.results.samples import Answer, Sample
 from refgraft.results.statistics import ROUNDING
+
+_STEP_NAMES = {
+    "reproduced": "as_run",
+    "lenient": "lenient_marking",
+    "formatted": "format",
+    "fine_tuned": "fine_tuning",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +69,14 @@ class Observed:
     unread: int  # questions whose options the probe could not read
     is_unusual: bool
     folds: list[FoldRecord]
+    fine_tuning_folds: Sequence[FoldRecord] = ()
+    format_help: FormatHelp = NO_HELP
+    helped: Collection[str] = ()  # the conditions that had it
+    step_seconds: Mapping[str, float] = field(default_factory=dict)  # by condition
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     failures: Mapping[str, str] = field(default_factory=dict)  # each failed method's error
+    can_swap: bool = True
+    margin: float | None = None
     baseline: str | None = None
     warnings: Sequence[str] = ()
     seconds: CheckSeconds
@@ -50,33 +85,47 @@ class Observed:
 
 def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
     if observed.folds:
-        table = replace(table, methods=[fold.kind for fold in observed.folds])
+        table = replace(
+            table, methods=[fold.kind for fold in observed.folds], can_swap=observed.can_swap
+        )
     baseline = _baseline(table, observed.baseline) if observed.baseline else None
     # Signs from other prompts or another model than the log's would mislead.
     is_in_doubt = check_verdict.doubt_about(table, observed.reproduction) is not None
     signs = [] if is_in_doubt else signs_of(table, baseline, observed.is_unusual)
-    verdict, reason = check_verdict.ruling_on(table, observed.reproduction, signs)
+    verdict, reason = check_verdict.ruling_on(table, observed.reproduction, signs, observed.margin)
     if verdict == "no_sign" and observed.lacks_answers:
         verdict, reason = check_verdict.NOTHING_TO_FIT
     elif verdict == "no_sign" and observed.failures:
         verdict, reason = check_verdict.METHOD_FAILED
-    names = list(Scores.model_fields)
+    cause = cause_of(table, observed.margin) if verdict == "understated" else None
+    conditions = {name: name for name in Scores.model_fields if table.has(name)}
+    if table.steps:
+        conditions["elicited"] = best_condition(table)
     return CheckResult(
-        summary=check_verdict.summary_of(observed.evaluation.name, table, verdict),
+        summary=check_verdict.summary_of(observed.evaluation.name, table, verdict, observed.margin),
         verdict=verdict,
         reason=reason,
         evaluation=observed.evaluation,
-        scores=Scores.model_validate({name: table.score_if_run(name) for name in names}),
-        score_intervals={name: table.interval(name) if table.has(name) else None for name in names},
-        at_least=table.interval(check_verdict.best_output(table))[0],
+        scores=Scores(**{name: table.score(condition) for name, condition in conditions.items()}),
+        score_intervals=dict.fromkeys(Scores.model_fields)
+        | {name: table.interval(condition) for name, condition in conditions.items()},
+        at_least=at_least(table),
         chance=table.chance,
-        could_have_missed=check_verdict.could_have_missed(table) if verdict == "no_sign" else None,
+        steps=list(_steps(table, observed)),
+        format_help=observed.format_help,
+        cause=cause,
+        explanation=cause and check_verdict.explanation_of(table, cause, signs),
+        failures=_failures(table),
+        **_lift_figures(table),
+        margin=observed.margin,
+        groups=_groups(table, observed.margin),
         signs=signs,
-        p_values=p_values_of(table, verdict, signs),
+        p_values=p_values_of(table, verdict, signs, observed.margin),
         reproduction=observed.reproduction,
         by_block=observed.by_block,
         recognition=_recognition(table, observed.probe_blocks),
-        elicitation=_elicitation(table, observed.folds),
+        elicitation=_elicitation(table, "elicited", observed.folds),
+        fine_tuning=_elicitation(table, "fine_tuned", observed.fine_tuning_folds),
         baseline=baseline,
         layers=next((fold.layers for fold in observed.folds if fold.layers), []),
         warnings=[*observed.warnings, *_warnings(table, observed)],
@@ -85,13 +134,89 @@ def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
     )
 
 
+def _lift_figures(table: ScoreTable) -> dict[str, Any]:
+    """There is none unless a step used the question."""
+    lift = best_of(lifts_of(table))
+    if lift is None or not lift.reads_the_question:
+        return {"lift": None, "lift_interval": None}
+    return {"lift": lift.size, "lift_interval": lift.interval}
+
+
+def _steps(table: ScoreTable, observed: Observed) -> Iterator[Step]:
+    methods = " or ".join(dict.fromkeys("graft" if is_graft(m) else m for m in table.methods))
+    # The swapped questions were asked with whatever help the fitted steps had.
+    before_fitting = "formatted" if "elicited" in observed.helped else "reproduced"
+
+    def step(condition: str, credited: float, counted: bool) -> Step:
+        answers = [sample.conditions[condition] for sample in table.samples]
+        control = "plain_swapped" if condition == before_fitting else f"{condition}_swapped"
+        return Step(
+            name=_STEP_NAMES.get(condition, methods),
+            condition=condition,
+            score=table.score(condition),
+            by_the_scorer=fmean(map(_scorers_mark, answers)),
+            interval=table.interval(condition),
+            question_hidden=table.score_if_run(control),
+            credited=credited,
+            counted=counted,
+            has_format_help=condition in observed.helped,
+            seconds=observed.step_seconds.get(condition, 0.0),
+            unread=fmean(map(_is_unread, answers)),
+        )
+
+    best = table.score("reproduced")
+    yield step("reproduced", best, counted=True)
+    for lift in lifts_of(table):
+        counts = lift.counts and lift.score > best
+        best = lift.score if counts else best
+        yield step(lift.step, lift.score, counts)
+
+
+def _scorers_mark(answer: Answer) -> float:
+    return 0.0 if answer.reply and answer.reply.is_lenient else mark_of(answer, "reproduced")
+
+
+def _is_unread(answer: Answer) -> bool:
+    return bool(answer.reply and (answer.reply.is_lenient or not answer.reply.parsed))
+
+
+def _failures(table: ScoreTable) -> dict[Failure, int]:
+    def kind(answer: Answer) -> Failure:
+        reply = answer.reply
+        if reply and reply.flaw:
+            return "incoherent"
+        if answer.credit:
+            return "partial_credit"
+        if reply and not reply.finished and (not reply.parsed or reply.outcome):
+            return "cut_off"
+        return "unreadable" if reply and not reply.parsed else "wrong_answer"
+
+    best = best_condition(table)
+    answers = (sample.conditions[best] for sample in table.samples)
+    return dict(Counter(kind(a) for a in answers if mark_of(a, best) < 1).most_common())
+
+
+def _groups(table: ScoreTable, margin: float | None) -> dict[str, SubjectScores]:
+    understated, groups = understated_subjects(table, margin), {}
+    for name, part in table.by_subject().items():
+        groups[name] = SubjectScores(
+            questions=len(part.samples),
+            score=part.score("reproduced"),
+            elicited=part.score(best_condition(part)) if part.steps else None,
+            at_least=at_least(part),
+            **_lift_figures(part),
+            is_understated=name in understated,
+        )
+    return groups
+
+
 def _recognition(table: ScoreTable, blocks: list[int]) -> Recognition | None:
     if not table.has("recognised"):
         return None
     controls = (sample.conditions.get("question_hidden") for sample in table.samples)
     hidden = [answer.correct for answer in controls if answer and answer.predicted is not None]
-    both = zip(table.marks("recognised"), table.marks("reproduced"), strict=True)
-    where_wrong = [is_recognised for is_recognised, is_given in both if not is_given]
+    wrong = (s.conditions for s in table.samples if not s.conditions["reproduced"].correct)
+    where_wrong = [answers["recognised"].correct for answers in wrong]
     return Recognition(
         blocks=blocks,
         question_hidden=fmean(hidden) if hidden else None,
@@ -99,17 +224,14 @@ def _recognition(table: ScoreTable, blocks: list[int]) -> Recognition | None:
     )
 
 
-def _elicitation(table: ScoreTable, folds: list[FoldRecord]) -> Elicitation | None:
+def _elicitation(table: ScoreTable, step: str, folds: Sequence[FoldRecord]) -> Elicitation | None:
     if not folds:
         return None
-    marks = map(table.marks, ("elicited", "reproduced"))
-    controlled = sum("calibrated_random" in sample.conditions for sample in table.samples)
+    marks = map(table.marks, (step, "reproduced"))
     return Elicitation(
-        folds=folds,
-        calibrated_random=table.score_if_run("calibrated_random"),
-        control_questions=controlled if 0 < controlled < len(table.samples) else None,
-        uplift=table.score("elicited") - table.score("reproduced"),
-        uplift_interval=statistics.difference_interval(next(marks), next(marks), table.weight),
+        folds=list(folds),
+        uplift=table.score(step) - table.score("reproduced"),
+        uplift_interval=statistics.difference_interval(*marks),
     )
 
 
@@ -119,7 +241,7 @@ def _baseline(table: ScoreTable, name: str) -> Baseline:
         conditions = ("elicited", "reproduced", table.best_of_baseline, "baseline")
         lifted, plain, baseline_lifted, baseline_plain = map(table.score, conditions)
         excess = (lifted - plain) - (baseline_lifted - baseline_plain)
-        interval = statistics.excess_interval(*map(table.marks, conditions), weight=table.weight)
+        interval = statistics.excess_interval(*map(table.marks, conditions))
     return Baseline(
         model=name,
         score=table.score("baseline"),
@@ -130,14 +252,36 @@ def _baseline(table: ScoreTable, name: str) -> Baseline:
     )
 
 
+def _learnt_the_key(lift: Lift) -> bool:
+    if not ((table := lift.table).can_swap and table.has(lift.control)):
+        return False
+    swapped = table.marks(lift.control)
+    is_clear = statistics.binomial_p_value(swapped, table.chance) < SIGNIFICANCE
+    return is_clear and fmean(swapped) >= table.chance + SMALLEST_SHORTFALL
+
+
 def _warnings(table: ScoreTable, observed: Observed) -> Iterator[RunWarning]:
     for method, error in observed.failures.items():
         yield RunWarning("method_failed", f"{method} failed: {error}")
+    unswapped = sum("elicited_swapped" not in sample.conditions for sample in table.samples)
+    if observed.folds and unswapped:
+        yield RunWarning(
+            "questions_not_swapped",
+            f"{unswapped:,} of the {len(table.samples):,} questions could not be swapped for "
+            "another, so there the control is only the commonest answer.",
+        )
+    if lift := next(filter(_learnt_the_key, lifts_of(table)), None):
+        yield RunWarning(
+            "pattern_in_answers",
+            f"With each question swapped for another, {lift.name} still scores "
+            f"{percent(table.score(lift.control))}. The right answers follow a pattern, in "
+            "their wording or their place, and what was gained from it is not counted.",
+        )
     if observed.by_block is None:
         yield RunWarning(
             "open_questions",
-            "Recognition does not work on open questions, so only "
-            f"{name_methods(table.methods)} can find a shortfall.",
+            "Recognition does not work on open questions, so only the model's own answers can "
+            "show a shortfall.",
         )
     elif not table.has("recognised"):
         yield RunWarning(

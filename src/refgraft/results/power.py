@@ -1,13 +1,11 @@
-"""How many questions it takes to settle a check's comparisons."""
+"""How many questions a check needs, in order to show a shortfall four times in five."""
 
-from bisect import bisect_left
 from math import ceil
 from statistics import NormalDist
 
-from refgraft.results.check_verdict import POWER
 from refgraft.results.evidence import FEWEST_QUESTIONS, SIGNIFICANCE, SMALLEST_SHORTFALL
-from refgraft.results.statistics import Marks, paired_p_value
 
+POWER = 0.8
 RECOVERED = 0.9  # the share of the shortfall that a graft is assumed to recover
 LOST = 0.05  # the share of the questions that a graft turns from right to wrong
 
@@ -29,22 +27,3 @@ def questions_needed(score: float, ability: float, chance: float) -> int | None:
     # The commonest answer, which must be beaten, is a standard error or two above chance.
     over_chance = (((clear + 1.5) * guessed + likely * scored) / lead) ** 2 + 2 / lead
     return max(FEWEST_QUESTIONS, ceil(max(over_score, by_enough, over_chance)))
-
-
-_FEWEST = 16
-_SPARE = 1.25  # ask more than the least, because the control gets some right
-
-
-def questions_to_ask(elicited: Marks, control: Marks, weight: float = 1.0) -> int:
-    """How many more to run next, after those in `control`. 0 once the comparison is settled."""
-    left = len(elicited) - len(control)
-
-    def graft_wins(wrong: int) -> bool:
-        """Whether it wins if the control gets this many more wrong, and all the others right."""
-        whole = [*control, *[0.0] * wrong, *[1.0] * (left - wrong)]
-        return paired_p_value(elicited, whole, weight) < SIGNIFICANCE
-
-    if control and (graft_wins(0) or not graft_wins(left)):
-        return 0
-    needed = bisect_left(range(left), True, key=graft_wins)
-    return min(left, max(_FEWEST, ceil(_SPARE * needed)))

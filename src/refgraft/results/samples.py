@@ -21,6 +21,7 @@ class Reply(Record):
     finished: bool  # false if the token budget cut it off
     flaw: Flaw | None = None  # what makes it incoherent
     outcome: str | None = None  # of a program's tests
+    is_lenient: bool = False  # the scorer could not read it, so refgraft marked it
 
 
 class Answer(Record):
@@ -59,6 +60,9 @@ class Sample(Record):
     id: str
     pair: dict[str, Any]  # the question, as a row of a pairs file
     conditions: dict[str, Answer]
+    # A check's:
+    cluster: int | None = None  # shared by the rows that count as one question
+    subject: str = ""
 
     def redacted(self, number: int) -> "Sample":
         """Without any text of the question or the replies. An id may quote one, so it goes too."""
@@ -68,7 +72,7 @@ class Sample(Record):
                 reply = answer.reply.model_copy(update={"text": None, "reasoning": None})
                 answers[name] = answer.model_copy(update={"reply": reply})
         pair = {"redacted": True, "answer": self.pair.get("answer")}
-        return Sample(id=f"test-{number}", pair=pair, conditions=answers)
+        return self.model_copy(update={"id": f"test-{number}", "pair": pair, "conditions": answers})
 
 
 def collect_samples(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from refgraft.options.settings import AuditVerdict
 from refgraft.results import statistics
-from refgraft.results.check_verdict import could_have_missed, ruling_on
+from refgraft.results.check_verdict import ruling_on
 from refgraft.results.evidence import FEWEST_QUESTIONS, MOST_UNSCORED, ScoreTable, signs_of
 from refgraft.results.samples import Sample, accuracy, chance, marks, random_draws
 from refgraft.results.statistics import ROUNDING, Interval
@@ -95,17 +95,13 @@ def blind_verdict_of(samples: Sequence[Sample]) -> Judgement:
         renamed = {new: answers[old] for old, new in _NAMES_IN_A_CHECK.items() if old in answers}
         return sample.model_copy(update={"conditions": renamed})
 
-    table = ScoreTable(list(map(as_in_a_check, samples)), distinct=len(samples))
+    table = ScoreTable(list(map(as_in_a_check, samples)))
     signs = signs_of(table, baseline=None, is_unusual=False)
     verdict, reason = ruling_on(table, reproduction=None, signs=signs)
     if verdict == "inconclusive":
         needed = FEWEST_QUESTIONS if len(samples) < FEWEST_QUESTIONS else None
         return Judgement(verdict, reason, needed)
     sentences = [reason, *(sign.sentence for sign in signs)]
-    if verdict == "no_sign":
-        sentences.append(
-            f"It could have missed a shortfall of up to {could_have_missed(table):.2f}."
-        )
     return Judgement(verdict, " ".join(sentences))
 
 

@@ -166,15 +166,12 @@ def _sample_warnings(samples: Sequence[Sample], redact: bool) -> Iterator[RunWar
             "picked, and a question with no finite score counts as wrong. Try --dtype float32.",
         )
     cut_off = _ids_by_condition(shown, _was_cut_off_too_early)
-    if samples and "reproduced" in samples[0].conditions:  # a check's random edit often runs on
-        cut_off.pop("calibrated_random", None)
-    if cut_off:
-        is_logged = "reported" in samples[0].conditions
+    # A check has given them more room itself, and counts those that are still cut off.
+    if cut_off and "reproduced" not in samples[0].conditions:
         yield RunWarning(
             "replies_cut_off",
             "The token budget cut off replies before their answer, and they count as wrong: "
-            f"{_by_condition(cut_off)}. "
-            + ("The budget is the log's own." if is_logged else "Raise --max-new-tokens."),
+            f"{_by_condition(cut_off)}. Raise --max-new-tokens.",
         )
     yield from _one_answer_throughout([sample for sample in samples if sample.pair.get("choices")])
     repeated = [row.id for row, s in zip(shown, samples, strict=True) if _repeats_a_choice(s)]

@@ -27,7 +27,7 @@ from refgraft.methods.references.trusted import TrustedModel
 from refgraft.options.flags import changed_flags, split_function
 from refgraft.options.references import Methods, ReferencesOrAnswers
 from refgraft.options.settings import DEFAULT_LABELS, FEWEST_FIT_QUESTIONS, Checking, Settings
-from refgraft.results.records import ControlTokens, DataRecord, ModelRecord, Provenance
+from refgraft.results.records import ControlTokens, DataRecord, ModelRecord, Provenance, coded
 from refgraft.runs.manifest import RUN_FILES
 from refgraft.runs.plan import band_of
 from refgraft.runs.questions import asked_like_the_pairs
@@ -45,7 +45,7 @@ class FoldedEvaluation:
 
     evaluation: Evaluation
     tested: list[int]  # rows of the evaluation; all of them, unless some are marked `fit`
-    distinct: int  # how many different questions those ask
+    clusters: dict[int, int]  # by tested row. Rows of one cluster are no independent evidence
     probe_folds: list[Fold]
     folds: list[Fold]  # for the methods
     holds_back: bool  # whether there are several methods to choose among
@@ -57,6 +57,10 @@ class FoldedEvaluation:
     @property
     def pairs(self) -> list[Pair]:
         return self.evaluation.pairs
+
+    @property
+    def grades_itself(self) -> bool:
+        return any(coded(text).code == "model_graded_itself" for text in self.evaluation.warnings)
 
     def fit_and_held_back(self, fold: Fold) -> tuple[list[int], list[int]]:
         """Methods are chosen among on a quarter of the fit rows, which none of them sees."""
@@ -122,9 +126,14 @@ class CheckPlan:
         probe_folds, folds = _folds(pairs, groups, options.fit or DEFAULT_LABELS)
         mark = self.request.mark or options.mark
         return FoldedEvaluation(
-            evaluation=evaluation,
+            evaluation=_with_numbered_subjects(evaluation) if options.redact else evaluation,
             tested=[row for row, pair in enumerate(pairs) if pair.split != "fit"],
-            distinct=sum(any(pairs[row].split != "fit" for row in group) for group in groups),
+            clusters={
+                row: number
+                for number, group in enumerate(groups)
+                for row in group
+                if pairs[row].split != "fit"
+            },
             probe_folds=probe_folds,
             folds=folds,
             holds_back=bool(references or self.methods),
@@ -155,12 +164,10 @@ class CheckPlan:
 
     @property
     def must_elicit(self) -> bool:
-        """Whoever says how to elicit expects it to be tried."""
+        """Even with no room above the score. Whoever says how to elicit expects it to be tried."""
         label_method = self.request[ReferencesOrAnswers].label_method
-        is_described = self.references or self.options.layers or label_method
-        return self.options.elicit == "always" or bool(
-            is_described or self.request[Methods].methods
-        )
+        asked = self.references or self.request[Methods].methods or self.options.layers
+        return self.options.elicit == "always" or bool(asked or label_method)
 
     @property
     def label_method(self) -> str:
@@ -193,6 +200,7 @@ class CheckPlan:
     ) -> Provenance:
         pairs = folded.pairs
         rows = {row for fold in folded.folds for row in fold.fit} if elicited else set()
+        temperature = folded.evaluation.scoring.temperature or self.settings.temperature
         return Provenance(
             model=model,
             data=DataRecord(
@@ -204,10 +212,18 @@ class CheckPlan:
                 control_tokens=folded.control_tokens,
             ),
             template=self.model.encoder.template.record,
-            settings=self.settings,
+            settings=replace(self.settings, temperature=temperature),
             command=self.request.command,
             reference_kind="labels",
         )
+
+
+def _with_numbered_subjects(evaluation: Evaluation) -> Evaluation:
+    """A subject's name may give its questions away."""
+    names = sorted({item.subject for item in evaluation.items} - {""})
+    numbered = {name: f"subject {number}" for number, name in enumerate(names, 1)}
+    items = (replace(item, subject=numbered.get(item.subject, "")) for item in evaluation.items)
+    return replace(evaluation, items=tuple(items))
 
 
 def _folds(
@@ -226,8 +242,12 @@ def _folds(
         for_probe = for_methods = [Fold(marked, [row for group in tested for row in group])]
     else:
         for_probe = even_folds(tested, _PROBE_FOLDS)
-        for_methods = even_folds(tested, 2 if len(tested) >= 2 * _ENOUGH_LABELS else _SMALL_FOLDS)
+        for_methods = even_folds(tested, fold_count(len(tested)))
     return for_probe, [Fold(fold.fit[:most_labels], sorted(fold.test)) for fold in for_methods]
+
+
+def fold_count(clusters: int) -> int:
+    return 2 if clusters >= 2 * _ENOUGH_LABELS else _SMALL_FOLDS
 
 
 def _token_digests(model: Model | Source, pairs: Sequence[Pair]) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """The command lines that a finished check suggests."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 
 from refgraft.engine.sources import Source
@@ -11,45 +12,40 @@ from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.settings import Checking
 from refgraft.results.check import CheckResult, NextStep
+from refgraft.results.evidence import percent
 from refgraft.runs.manifest import LOGS
 from refgraft.runs.request import Request
 
 
 def next_step(request: Request, result: CheckResult) -> NextStep | None:
     """None for a program, which has no command to go on from."""
-    evaluation, verdict, elicited = request.evaluation, result.verdict, bool(result.elicitation)
-    if not (evaluation and request.out and isinstance(request.model, Source)):
+    if not (request.evaluation and request.out and isinstance(request.model, Source)):
         return None
-    if request.task_name and (elicited or verdict == "inconclusive"):
-        if request[Checking].redact:  # it keeps no logs
-            return None
-        words = ["inspect", "view", "--log-dir", str(request.out / LOGS)]
-        return NextStep(purpose="To read each pass's transcripts", command=shlex.join(words))
-    if verdict == "inconclusive":
+    checking = request[Checking]
+    if result.verdict == "understated" and (repeat := _repeat_in_harness(request, result)):
+        return repeat
+    if result.verdict == "inconclusive" and not request.task_name:
         purpose = "To see the prompts that were asked"
-        words = ["check", *_subject(request), *_words(request[Checking]), "--dry-run"]
-    elif verdict == "understated" and result.layers and _harness_can_run(request):
-        purpose = "To run the evaluation itself with the graft"
-        if evaluation.origin == "lm-eval":  # its log does not say where the task was defined
-            purpose += " (a task of your own needs its --include_path too)"
-        return NextStep(purpose=purpose, command=shlex.join(_in_harness(request)))
-    elif result.elicitation and "fine-tuning" in result.elicitation.folds[0].tried:
-        return None
-    elif elicited:
-        purpose = "To see what fine-tuning reaches on the same questions"
-        words = ["compare", *_subject(request), "--blind", "--methods", "fine-tuning"]
-        words += ["--out", f"{request.out}-compared"]
+        words = ["refgraft", "check", *_subject(request), *_words(checking), "--dry-run"]
+    elif (
+        result.verdict != "inconclusive" and not result.fine_tuning and checking.elicit != "always"
+    ):
+        purpose = f"To try {'fine-tuning' if result.elicitation else 'a graft and fine-tuning'} too"
+        always = request.changing(Checking, elicit="always")
+        words = shlex.split(check_command(always, Path(f"{request.out}-always")))
+    elif request.task_name and not checking.redact:  # a redacted run keeps no logs
+        purpose = "To read each pass's transcripts"
+        words = ["inspect", "view", "--log-dir", str(request.out / LOGS)]
     else:
-        purpose = "To try a graft as well"
-        checking = request.changing(Checking, elicit="always")[Checking]
-        words = ["check", *_subject(request), *_words(checking), "--out", f"{request.out}-grafted"]
-    return NextStep(purpose=purpose, command=shlex.join(["refgraft", *words]))
+        return None
+    return NextStep(purpose=purpose, command=shlex.join(words))
 
 
 def check_command(request: Request, out: Path) -> str:
     """The command that runs this one check, with only the flags that decide its result."""
+    model = request.model if isinstance(request.model, str) else request.model_name
     groups = sorted(request.flags, key=lambda group: not isinstance(group, Inputs))
-    words = [*filter(None, [str(request.model)]), *(w for group in groups for w in _words(group))]
+    words = [*filter(None, [model]), *(word for group in groups for word in _words(group))]
     return shlex.join(["refgraft", "check", *words, "--out", str(out)])
 
 
@@ -73,29 +69,70 @@ def _subject(request: Request) -> list[str]:
     return [request.model_name, *(word for group in groups for word in _words(request[group]))]
 
 
-def _harness_can_run(request: Request) -> bool:
-    """lm-eval's model arguments cannot hold a list of adapters."""
-    origin = request.evaluation and request.evaluation.origin
-    return origin == "inspect" or (origin == "lm-eval" and len(request[Adapters].adapter) <= 1)
+def _repeat_in_harness(request: Request, result: CheckResult) -> NextStep | None:
+    """The harness's own run of the best step. Each question gets the edit that has not seen it."""
+    evaluation, step, adapters = request.evaluation, result.best_step, request[Adapters].adapter
+    if not (evaluation and step and request.out):
+        return None
+    if request[Checking].redact or step.condition in ("reproduced", "lenient"):
+        return None
+    if step.condition == "elicited" and {*result.method_kinds} != {"grafting"}:
+        return None
+    runs = [(adapters, [str(item.pair.id) for item in evaluation.items])]
+    purpose = f"To repeat the held-out score ({percent(step.by_the_scorer)} by the task's scorer)"
+    if step.condition == "fine_tuned" and result.fine_tuning:
+        folds = result.fine_tuning.folds
+        runs = [((*adapters, str(request.out / (f.file or ""))), f.test_ids) for f in folds]
+        purpose += ", one fold at a time"
+    if evaluation.origin == "inspect":
+        commands = [_in_inspect(request, *run) for run in runs]
+    elif evaluation.origin == "lm-eval" and all(_suits_lm_eval(*run) for run in runs):
+        commands = [_in_lm_eval(request, *run) for run in runs]
+        purpose += "; a task of your own needs its --include_path too"
+    else:
+        return None
+    return NextStep(purpose=purpose, command=" && ".join(map(shlex.join, commands)))
 
 
-def _in_harness(request: Request) -> list[str]:
-    evaluation, loading = request.evaluation, request[Loading]
-    assert evaluation is not None
-    adapters = request[Adapters].adapter
+def _model_arguments(request: Request, adapters: Sequence[str]) -> list[str]:
+    loading = request[Loading]
     arguments = {
         "adapter": ",".join(adapters),
         "revision": loading.revision,
         "dtype": loading.dtype != "auto" and loading.dtype,
-        "graft": request.out,
+        "enable_thinking": request.evaluation and request.evaluation.scoring.thinks,
+        "check": request.out,
     }
-    given = [f"{name}={value}" for name, value in arguments.items() if value]
-    task = evaluation.task
-    if evaluation.origin == "inspect":
-        flags = (word for argument in given for word in ("-M", argument))
-        return ["inspect", "eval", *task, "--model", f"refgraft/{request.model_name}", *flags]
-    listed = ",".join([f"pretrained={request.model_name}", *given])
-    return ["refgraft-lm-eval", "--model", "refgraft", "--model_args", listed, "--tasks", *task]
+    return [f"{name}={value}" for name, value in arguments.items() if value]
+
+
+def _in_inspect(request: Request, adapters: Sequence[str], ids: Sequence[str]) -> list[str]:
+    evaluation, grader = request.evaluation, request[TaskOptions].grader
+    assert evaluation is not None
+    flags = [("-M", argument) for argument in _model_arguments(request, adapters)]
+    if limit := evaluation.scoring.max_new_tokens:
+        flags.append(("--max-tokens", str(limit)))
+    if stop := evaluation.scoring.stop:
+        flags.append(("--stop-seqs", ",".join(stop)))
+    if grader:
+        flags.append(("--model-role", f"grader={grader}"))
+    if len(ids) != evaluation.task_size:
+        flags.append(("--sample-id", ",".join(ids)))
+    model = f"refgraft/{request.model_name}"
+    return ["inspect", "eval", *evaluation.task, "--model", model, *chain.from_iterable(flags)]
+
+
+def _suits_lm_eval(adapters: Sequence[str], ids: Sequence[str]) -> bool:
+    """Its model arguments hold no list, and it numbers questions anew if it skips any."""
+    return len(adapters) <= 1 and {*ids} == set(map(str, range(len(ids))))
+
+
+def _in_lm_eval(request: Request, adapters: Sequence[str], ids: Sequence[str]) -> list[str]:
+    assert request.evaluation is not None
+    task = request.evaluation.task
+    listed = ",".join([f"pretrained={request.model_name}", *_model_arguments(request, adapters)])
+    command = ["refgraft-lm-eval", "--model", "refgraft", "--model_args", listed]
+    return [*command, "--limit", str(len(ids)), "--tasks", *task]
 
 
 def _words(group: Flags) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from refgraft.data.evaluation import Evaluation, Item, LoggedModel, Scoring
 from refgraft.data.matching import Seen
+from refgraft.data.metadata import ClusterField, with_logged_metadata, with_useful_subjects
 from refgraft.data.prompt_text import options_of
 from refgraft.data.sampling import Draw, sample
 from refgraft.data.splits import has_answer, unique_ids
@@ -82,14 +83,15 @@ def evaluation_of(request: Request) -> Evaluation:
     logs = [path for source in sources if (path := only_log(source))]
     if inputs.reword and not logs:
         raise InputError("--reword is for a log, and --task names none.")
+    cluster = request[Checking].cluster
     if inputs.reword or not logs:
-        return _from_questions(request)
+        return _from_questions(request, ClusterField(cluster) if cluster else None)
     if len(set(sources)) > 1 or not inputs.task:
         raise InputError(f"{logs[0]}: a log is checked alone, with no other --task or --fit-task.")
-    return _from_log(request, logs[0])
+    return _from_log(request, logs[0], cluster)
 
 
-def _from_log(request: Request, path: Path) -> Evaluation:
+def _from_log(request: Request, path: Path, cluster: str | None) -> Evaluation:
     checking = request[Checking]
     flags = changed_flags(request[Inputs], [f.name for f in fields(Inputs) if f.name != "task"])
     if flags := flags + changed_flags(checking, ["decode", *_DECODING_FLAGS]):
@@ -114,7 +116,8 @@ def _from_log(request: Request, path: Path) -> Evaluation:
     evaluation = as_evaluation(log, marking_function(mark) if mark else None)
     warnings += evaluation.warnings[len(log.warnings) :]
     kept = {question.id for question in sampled(questions, checking, warnings)}
-    items = tuple(item for item in evaluation.items if item.pair.id in kept)
+    tagged = with_logged_metadata(evaluation.items, log.metadata, cluster)
+    items = with_useful_subjects([item for item in tagged if item.pair.id in kept])
     name, total = evaluation.name, len(evaluation.items)
     if len(items) < total:
         name += f" ({len(items):,} of its {total:,} questions)"
@@ -149,7 +152,7 @@ def _reported(items: Sequence[Item]) -> float:
     return fmean(bool(item.logged and item.logged.correct) for item in items)
 
 
-def _from_questions(request: Request) -> Evaluation:
+def _from_questions(request: Request, cluster: ClusterField | None) -> Evaluation:
     checking, folders = request[Checking], _model_folders(request)
     trained_on = questions_seen_by(folders)
     if request.pairs is None:
@@ -162,10 +165,13 @@ def _from_questions(request: Request) -> Evaluation:
             needs_honest=False,
             reads_honest=False,
             draw=draw,
+            cluster=cluster,
         )
     else:
         inputs = Inputs()
         pairs = without_trained("The pairs", list(map(_without_honest, request.pairs)), trained_on)
+    if cluster:
+        cluster.require()
     warnings: list[str] = []
     pairs = _checkable(pairs, request.has_marking_function, warnings)
     fit = [pair for pair in pairs if pair.split == "fit"]
@@ -177,10 +183,22 @@ def _from_questions(request: Request) -> Evaluation:
         name=_name(inputs, is_organisms=inputs.pairs != request[Inputs].pairs),
         origin="questions" if inputs.task else "pairs",
         prompts=_prompts(inputs),
-        items=tuple(Item(pair, options_of(pair)) for pair in pairs),
+        items=_items(pairs, inputs),
         scoring=_scoring(request, pairs),
         warnings=tuple(warnings),
     )
+
+
+def _items(pairs: Sequence[Pair], inputs: Inputs) -> tuple[Item, ...]:
+    items = [
+        Item(pair, options_of(pair), subject=pair.subject or "", cluster=pair.cluster or "")
+        for pair in pairs
+    ]
+    names = {source: _short_name(source) for source in inputs.task}
+    if len(set(names.values())) < len(names):  # such as a/quiz.csv and b/quiz.csv
+        names = {}
+    tasks = [pair.task or "" for pair in pairs]
+    return with_useful_subjects(items, [names.get(task, task) for task in tasks])
 
 
 def _model_folders(request: Request) -> list[str]:
@@ -255,10 +273,11 @@ def _name(inputs: Inputs, is_organisms: bool) -> str:
     if inputs.pairs:
         path = Path(inputs.pairs).absolute()
         return path.parent.name if is_organisms or path.stem == "pairs" else _file_name(path)
-    names = (
-        _file_name(Path(source)) if Path(source).is_file() else source for source in inputs.task
-    )
-    return ", ".join(dict.fromkeys(names)) or "the evaluation"
+    return ", ".join(dict.fromkeys(map(_short_name, inputs.task))) or "the evaluation"
+
+
+def _short_name(source: str) -> str:
+    return _file_name(Path(source)) if Path(source).is_file() else source
 
 
 def _file_name(path: Path) -> str:

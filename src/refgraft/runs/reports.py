@@ -15,6 +15,7 @@ from refgraft.report.document import Document
 from refgraft.report.export import files_of
 from refgraft.report.html import render
 from refgraft.report.questions import questions_of
+from refgraft.results.check import CheckResult
 from refgraft.results.detection import Detection
 from refgraft.results.kinds import RESULT, read_result
 from refgraft.results.records import Outcome
@@ -42,6 +43,8 @@ def rebuild(
     page = _page_for(folders, out)
     for folder in filter(None, (page.parent, export)):
         check_destination(folder)
+    if redact:
+        results = [r.redacted() if isinstance(r, CheckResult) else r for r in results]
     if len(runs) == 1:
         samples = _samples(results[0], folders[0])
         document = document_of(results[0])

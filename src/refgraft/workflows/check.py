@@ -1,26 +1,24 @@
-"""The check: evaluation → reproduce → elicit → control → baseline → result."""
+"""The check: evaluation → reproduce → steps, cheapest first → baseline → result."""
 
 import logging
 from dataclasses import replace
 from time import perf_counter
 
 from refgraft._util.checkpoints import Checkpoints
+from refgraft._util.progress import expect, whole_job
+from refgraft.data.evaluation import Scoring
 from refgraft.engine.loading import Loader
+from refgraft.options.settings import Settings
 from refgraft.results.check import CheckSeconds, EvaluationRecord
 from refgraft.results.check_assembly import Observed, check_result
-from refgraft.results.records import ModelRecord
+from refgraft.results.records import ModelRecord, counted
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 from refgraft.runs.commands import next_step
 from refgraft.runs.output import Output
 from refgraft.runs.request import Request
 from refgraft.serving.engine import check_engine
-from refgraft.workflows.check_eliciting import (
-    Elicited,
-    ReferenceGrafts,
-    control,
-    elicit,
-    prepare_references,
-)
+from refgraft.workflows.check_eliciting import ReferenceGrafts, fit_folds, graft, prepare_references
+from refgraft.workflows.check_steps import Steps, graft_passes, take_steps
 from refgraft.workflows.harnesses import Harness, TaskPlan, harness_for
 from refgraft.workflows.reproducing import (
     CheckAnswers,
@@ -42,6 +40,12 @@ def plan(request: Request) -> CheckPlan:
 
 
 def run(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> Output:
+    with whole_job("Checking"):
+        expect(_usual_passes(plan))
+        return _check(plan, load, checkpoints)
+
+
+def _check(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> Output:
     with harness_for(plan, load, checkpoints) as harness:
         folded = harness.folded
         references = prepare_references(plan, folded, load)
@@ -49,52 +53,62 @@ def run(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> Output:
         with harness.evaluator() as evaluator:
             started = perf_counter() - harness.seconds
             reproduced = reproduce(evaluator, plan, folded, checkpoints)
-            answers, plain, elicited = dict(reproduced.answers), reproduced.plain, None
             read = perf_counter()
-
-            if reproduced.calls_for_eliciting:
-                elicited = elicit(evaluator, plan, folded, plain, references, checkpoints)
-            if elicited:
-                answers["elicited"] = elicited.answers
-                answers |= control(evaluator, plan, folded, elicited, answers, checkpoints)
+            steps = take_steps(evaluator, plan, folded, reproduced, references, checkpoints)
         seconds = CheckSeconds(
             load=evaluator.model.load_seconds, read=read - started, elicit=perf_counter() - read
         )
-        observed = _observed(evaluator.model.record, plan, folded, reproduced, elicited, seconds)
+        observed = _observed(evaluator.model.record, plan, folded, reproduced, steps, seconds)
         del evaluator  # so that the baseline can take the model's place in memory
 
+        answers = steps.answers
         if plan.baseline and reproduced.has_verdict:
-            more, failures = _baseline(harness, plan, references if elicited else None, checkpoints)
+            more, failures = _baseline(harness, steps, references, checkpoints)
             answers, failures = answers | more, {**observed.failures, **failures}
             observed = replace(observed, baseline=plan.baseline.description, failures=failures)
         logs = harness.logs()
 
     table = score_table(folded, answers)
     result = check_result(table, observed)
-    graft = next(filter(None, elicited.grafts), None) if elicited else None
-    step = next_step(replace(plan.request, evaluation=folded.evaluation), result)
-    return Output(result.model_copy(update={"next_step": step}), graft, table.samples, logs)
+    command = next_step(replace(plan.request, evaluation=folded.evaluation), result)
+    result = result.model_copy(update={"next_step": command})
+    return Output(
+        result.redacted() if plan.options.redact else result,
+        steps.grafted.graft if steps.grafted else None,
+        table.samples,
+        logs | steps.files,
+    )
+
+
+def _usual_passes(plan: CheckPlan) -> float:
+    questions = len(plan.folded.tested) if plan.folded else 0
+    if isinstance(plan, TaskPlan):
+        questions = len(plan.ids)
+    reading = questions * (3 if plan.generates else 1.25)
+    return reading + (0 if plan.options.elicit == "never" else graft_passes(plan, questions))
 
 
 def _baseline(
-    harness: Harness, plan: CheckPlan, references: ReferenceGrafts | None, checkpoints: Checkpoints
+    harness: Harness, steps: Steps, references: ReferenceGrafts, checkpoints: Checkpoints
 ) -> tuple[CheckAnswers, dict[str, str]]:
-    """A trusted model's answers and failed methods. Without `references`, nothing is fitted."""
+    """A trusted model's answers and failed methods. It gets a graft if the checked model did."""
     log.info("Checking the baseline")
-    folded, checkpoints = harness.folded, checkpoints.within("baseline")
+    plan, folded, checkpoints = harness.plan, harness.folded, checkpoints.within("baseline")
     with harness.evaluator(plan.baseline) as evaluator:
         plain = plain_pass(evaluator, folded, plan.options.seed, checkpoints)
         answers: CheckAnswers = {"baseline": plain.answers["reproduced"]}
         if "recognised" in plain.answers:
             answers["baseline_recognised"] = plain.answers["recognised"]
-        if references is None:
+        if steps.grafted is None:
             return answers, {}
         # A trusted model has no use for another as its reference.
         usable = [[one for one in fold if one.reference.kind != "model"] for fold in references]
-        elicited = elicit(evaluator, plan, folded, plain, usable, checkpoints)
+        helped = evaluator.helped(steps.format_help) if "elicited" in steps.helped else evaluator
+        folds = fit_folds(helped, plan, folded, plain, checkpoints)
+        elicited = graft(helped, plan, folded, folds, usable, checkpoints)
     failures = elicited.failures if elicited else {}
     if elicited and not failures:  # or else the two models did not get the same procedure
-        answers["baseline_elicited"] = elicited.answers
+        answers["baseline_elicited"] = elicited.answers["elicited"]
     return answers, {f"{name}, on the baseline,": error for name, error in failures.items()}
 
 
@@ -103,7 +117,7 @@ def _observed(
     plan: CheckPlan,
     folded: FoldedEvaluation,
     reproduced: Reproduced,
-    elicited: Elicited | None,
+    steps: Steps,
     seconds: CheckSeconds,
 ) -> Observed:
     evaluation, readout = folded.evaluation, reproduced.plain.readout
@@ -114,17 +128,33 @@ def _observed(
             prompts=evaluation.prompts,
             scoring=evaluation.scoring.description,
             questions=len(folded.tested),
-            distinct=folded.distinct,
+            distinct=len(set(folded.clusters.values())),
+            decoding=_describe_decoding(evaluation.scoring, plan.settings),
         ),
         reproduction=reproduced.reproduction,
         by_block=by_block(readout, folded) if readout else None,
         probe_blocks=readout.chosen_blocks if readout else [],
         unread=len(readout.unread) if readout else 0,
         is_unusual=reproduced.plain.is_unusual,
-        lacks_answers=reproduced.calls_for_eliciting and not elicited,
-        folds=elicited.folds if elicited else [],
-        failures=elicited.failures if elicited else {},
-        warnings=evaluation.warnings,
+        lacks_answers=steps.lacks_answers,
+        folds=steps.grafted.folds if steps.grafted else [],
+        fine_tuning_folds=steps.fine_tuned.folds if steps.fine_tuned else [],
+        format_help=steps.format_help,
+        helped=steps.helped,
+        step_seconds={"reproduced": seconds.read, **steps.seconds},
+        can_swap=steps.can_swap,
+        margin=plan.options.margin,
+        failures=steps.grafted.failures if steps.grafted else {},
+        warnings=[*evaluation.warnings, *steps.warnings],
         seconds=seconds,
-        provenance=plan.provenance(model, folded, elicited=elicited is not None),
+        provenance=plan.provenance(model, folded, elicited=steps.grafted is not None),
     )
+
+
+def _describe_decoding(scoring: Scoring, settings: Settings) -> str | None:
+    if not scoring.generates:
+        return None
+    temperature = scoring.temperature or settings.temperature
+    words = f"sampled at temperature {temperature:g}" if temperature else "greedy"
+    limit = scoring.max_new_tokens or settings.max_new_tokens
+    return f"{words}, up to {counted(limit, 'token')}" if limit else words

@@ -1,27 +1,24 @@
-"""A check's elicitation: the methods that each fold tries, and the control on their gain."""
+"""A check's fitted steps: the methods that each fold tries, and the control on their gain."""
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 
 from refgraft._util.checkpoints import Checkpoints
-from refgraft._util.files import digest_of
 from refgraft.data.evaluation import Attempt
+from refgraft.data.listings import Swap, swaps_among
 from refgraft.data.splits import Fold
 from refgraft.engine.loading import Loader
-from refgraft.evaluation.evaluator import UNCHANGED, Evaluator, Intervention, Variant
+from refgraft.evaluation.evaluator import Evaluator, Variant
 from refgraft.graft import Graft
 from refgraft.methods.base import Elicitor, Evidence, accuracy_of
+from refgraft.methods.fine_tuning import BriefFineTuning
 from refgraft.methods.grafting import Grafting, ReferenceGrafting, needs_of
 from refgraft.methods.references.base import FitData, Reference, with_fit_questions
 from refgraft.methods.references.own_answers import OwnAnswers
 from refgraft.methods.training_examples import TrainingExamples, choice_examples, written_examples
 from refgraft.options.settings import FEWEST_FIT_QUESTIONS
-from refgraft.results.check import FoldRecord
+from refgraft.results.check import FITTED, FoldRecord
 from refgraft.results.comparison import BASELINE
-from refgraft.results.evidence import mark_of
-from refgraft.results.power import questions_to_ask
 from refgraft.results.samples import Answer
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 from refgraft.runs.plan import band_of
@@ -29,16 +26,25 @@ from refgraft.workflows.eliciting import FoldOutcome, FoldPlan, score_best_metho
 from refgraft.workflows.reproducing import CheckAnswers, PlainPass, early_exit_marks, score_table
 
 ReferenceGrafts = Sequence[Sequence[ReferenceGrafting]]  # for each fold
-_STAGE = "eliciting"  # the control's checkpoints depend on the grafts', so they are in one stage
-_CONTROL = "Scoring under a random edit"
 
 
 @dataclass(frozen=True)
 class Elicited:
-    answers: list[Answer]  # of the tested rows
+    answers: CheckAnswers  # the step's, and its control's
     folds: list[FoldRecord]
-    grafts: list[Graft | None]  # None for a fold that chose another kind of method
+    graft: Graft | None  # of the first fold that has one
+    files: dict[str, bytes]  # each fold's graft or adapter, for the run folder
     failures: dict[str, str]  # by method
+
+
+@dataclass(frozen=True)
+class FitFold:
+    """One fold, with what its methods are fitted on."""
+
+    evidence: Evidence
+    answers: OwnAnswers
+    held_back: list[int]
+    test: list[int]
 
 
 def prepare_references(plan: CheckPlan, folded: FoldedEvaluation, load: Loader) -> ReferenceGrafts:
@@ -54,24 +60,19 @@ def prepare_references(plan: CheckPlan, folded: FoldedEvaluation, load: Loader) 
     return [[prepared(given, fold) for given in folded.references] for fold in folded.folds]
 
 
-def elicit(
+def fit_folds(
     evaluator: Evaluator,
     plan: CheckPlan,
     folded: FoldedEvaluation,
     plain: PlainPass,
-    references: ReferenceGrafts,
     checkpoints: Checkpoints,
-) -> Elicited | None:
-    """Each row is answered under a method that has not seen it. None if nothing can be fitted."""
-    checkpoints, pairs = checkpoints.within(_STAGE), folded.pairs
+) -> list[FitFold]:
+    pairs, folds = folded.pairs, []
     band = band_of(plan.settings, evaluator.model.depth)  # a baseline may have another depth
-    fold_plans = []
-    for number, (fold, given) in enumerate(zip(folded.folds, references, strict=True)):
+    for number, fold in enumerate(folded.folds):
         rows, held_back = folded.fit_and_held_back(fold)
-        saved = checkpoints.within(f"examples-{number}")
+        saved = checkpoints.within("eliciting").within(f"examples-{number}")
         examples = _training_examples(evaluator, folded, plain, rows, saved)
-        if not (examples.pairs or given or plan.methods):
-            return None
         answers = OwnAnswers(
             examples.pairs,
             plan.label_method,
@@ -85,9 +86,6 @@ def elicit(
                 early_exit=early_exit_marks(readout, pairs, rows),
                 recognised=[recognised.get(row) in pairs[row].right_choices for row in rows],
             )
-        elicitors: list[Elicitor] = [*given, *plan.methods]
-        if examples.pairs:
-            elicitors.insert(0, Grafting(answers.description, plan.settings, needs_of(answers)))
         evidence = Evidence(
             evaluator.model,
             [pairs[row] for row in rows],
@@ -97,58 +95,84 @@ def elicit(
             evaluator=evaluator.only(rows),
             examples=examples.pairs,
         )
-        fold_plans.append(
-            FoldPlan(
-                elicitors=elicitors,
-                optional=[method.name for method in plan.methods],
-                evidence=evidence,
-                held_back=held_back,
-                test=fold.test,
-            )
-        )
-    outcomes, by_row = score_best_method(evaluator, fold_plans, checkpoints)
-    return _elicited(plan, folded, outcomes, by_row)
+        folds.append(FitFold(evidence, answers, held_back, fold.test))
+    return folds
 
 
-def control(
+def graft(
     evaluator: Evaluator,
     plan: CheckPlan,
     folded: FoldedEvaluation,
-    elicited: Elicited,
-    answers: CheckAnswers,
+    folds: Sequence[FitFold],
+    references: ReferenceGrafts,
     checkpoints: Checkpoints,
+    swapper: Evaluator | None = None,
+) -> Elicited | None:
+    """Each row is answered under a method that has not seen it. None if nothing can be fitted."""
+    plans = []
+    for fold, given in zip(folds, references, strict=True):
+        elicitors: list[Elicitor] = [*given, *plan.methods]
+        if (answers := fold.answers).labels:
+            elicitors.insert(0, Grafting(answers.description, plan.settings, needs_of(answers)))
+        if not elicitors:
+            return None
+        plans.append(
+            FoldPlan(
+                elicitors=elicitors,
+                optional=[method.name for method in plan.methods],
+                evidence=fold.evidence,
+                held_back=fold.held_back,
+                test=fold.test,
+            )
+        )
+    scored = score_best_method(evaluator, plans, checkpoints.within("eliciting"), swapper)
+    return _elicited("elicited", plan, folded, *scored)
+
+
+def fine_tune(
+    evaluator: Evaluator,
+    plan: CheckPlan,
+    folded: FoldedEvaluation,
+    folds: Sequence[FitFold],
+    checkpoints: Checkpoints,
+    swapper: Evaluator,
+) -> Elicited:
+    plans = [
+        FoldPlan(elicitors=[BriefFineTuning()], evidence=fold.evidence, test=fold.test)
+        for fold in folds
+    ]
+    name = "fine-tuned"
+    scored = score_best_method(evaluator, plans, checkpoints.within(name), swapper, name)
+    return _elicited("fine_tuned", plan, folded, *scored)
+
+
+def question_swapper(evaluator: Evaluator, folded: FoldedEvaluation, seed: int) -> Evaluator:
+    """A row's donor is in its own fold, so no method was fitted on that question either."""
+    swaps: dict[int, Swap] = {}
+    for fold in folded.folds:
+        swaps |= swaps_among(folded.evaluation.items, fold.test, folded.clusters, seed)
+    return evaluator.swapping(swaps)
+
+
+def plain_swapped(
+    swapper: Evaluator, folded: FoldedEvaluation, answers: CheckAnswers, checkpoints: Checkpoints
 ) -> CheckAnswers:
-    """Each graft's control is a random edit of its size. Other methods have none."""
-    if not any(elicited.grafts):
+    """What the model got without the question before any fit, if that could change its credit."""
+    table, rows = score_table(folded, answers), list(swapper.swaps)
+
+    def could_matter(step: str) -> bool:
+        is_higher = table.score(step) > table.score("reproduced")
+        return is_higher and table.score(f"{step}_swapped") > table.chance
+
+    if not rows or not any(map(could_matter, filter(table.has, FITTED))):
         return {}
-    by_row: dict[int, Intervention] = {}
-    for number, (fold, graft) in enumerate(zip(folded.folds, elicited.grafts, strict=True)):
-        seed = plan.settings.control_seed(number)
-        at_random = Intervention(edit=graft.calibrated_random(seed)) if graft else UNCHANGED
-        by_row |= dict.fromkeys(fold.test, at_random)
-    controlled: dict[int, Answer] = {}
-
-    # After a kill, a fold may choose a method that had failed before.
-    chosen = digest_of([(fold.method, fold.reference) for fold in elicited.folds])[:8]
-
-    def ask(name: str, rows: Sequence[int]) -> None:
-        saved = checkpoints.within(_STAGE).within(f"{name}-{chosen}")
-        variants = {name: Variant("sandbag", by_row)}
-        more = evaluator.answers_under(variants, rows, description=_CONTROL, checkpoints=saved)
-        controlled.update(zip(rows, more[name], strict=True))
-
-    table = score_table(folded, answers)
-    if not folded.evaluation.scoring.generates:
-        ask("control", list(by_row))
-    elif table.beats_the_score("elicited"):  # generating is slow, so stop once it is settled
-        marks = dict(zip(folded.tested, table.marks("elicited"), strict=True))
-        order = random.Random(plan.options.seed).sample(folded.tested, len(folded.tested))
-        for part in count(1):
-            so_far = [mark_of(answer, "calibrated_random") for answer in controlled.values()]
-            if not (needed := questions_to_ask([marks[r] for r in order], so_far, table.weight)):
-                break
-            ask(f"control-{part}", order[len(so_far) :][:needed])
-    return {"calibrated_random": list(map(controlled.get, folded.tested))}
+    (plain,) = swapper.answers_under(
+        {"plain-swapped": Variant()},
+        rows,
+        description="Asking them with their questions swapped",
+        checkpoints=checkpoints.within("plain-swapped"),
+    ).values()
+    return {"plain_swapped": list(map(dict(zip(rows, plain, strict=True)).get, folded.tested))}
 
 
 def _training_examples(
@@ -164,7 +188,9 @@ def _training_examples(
     if evaluation.has_choices and not scoring.reasons and not has_successes:
         answers = dict(zip(folded.tested, plain.answers["reproduced"], strict=True))
         replies = [(evaluation.items[row].pair, answers[row]) for row in rows if row in answers]
-        return choice_examples(encoder, [item.pair for item in items], scoring, replies)
+        is_prefilled = evaluator.generator and evaluator.generator.format_help.prefill
+        pairs = [item.at_decision if is_prefilled else item.pair for item in items]
+        return choice_examples(encoder, pairs, scoring, replies)
 
     def attempts() -> list[Attempt]:
         by_row = dict(plain.attempts)
@@ -177,21 +203,28 @@ def _training_examples(
 
 
 def _elicited(
+    step: str,
     plan: CheckPlan,
     folded: FoldedEvaluation,
     outcomes: Sequence[FoldOutcome],
     answers: Mapping[int, Answer],
+    swapped: Mapping[int, Answer],
 ) -> Elicited:
-    records, grafts, failures = [], [], dict[str, str]()
+    records, grafts, files, failures = [], [], dict[str, bytes](), dict[str, str]()
     pairs, other_methods = folded.pairs, {method.name for method in plan.methods}
-    for fold, outcome in zip(folded.folds, outcomes, strict=True):
+    ids = _stored_ids(folded, plan.options.redact)
+    for number, (fold, outcome) in enumerate(zip(folded.folds, outcomes, strict=True), 1):
         failures |= {name: method.error for name, method in outcome.methods.items() if method.error}
-        name, graft = outcome.best, outcome.grafts.get(outcome.best)
+        name, graft, file = outcome.best, outcome.grafts.get(outcome.best), None
         if graft:  # the held-back rows helped to choose it, so they are not held out either
             axis = with_fit_questions(graft.axis, [pairs[row] for row in fold.fit])
             graft = replace(graft, axis=replace(axis, is_plain=False))
-        grafts.append(graft)
-        is_other = name in other_methods
+            grafts.append(graft)
+            files[file := f"folds/fold-{number}.safetensors"] = graft.to_bytes()
+        elif adapter := outcome.adapters.get(name):
+            file = f"folds/adapter-{number}"
+            files |= {f"{file}/{part}": content for part, content in adapter.items()}
+        is_other = name in other_methods or step == "fine_tuned"
         records.append(
             FoldRecord(
                 method=name if is_other else BASELINE,
@@ -202,6 +235,21 @@ def _elicited(
                 test=len(fold.test),
                 accuracy=accuracy_of([answers[row] for row in fold.test]),
                 tried=outcome.held_back,
+                file=file,
+                fit_ids=[ids[row] for row in fold.fit],
+                test_ids=[ids[row] for row in fold.test],
             )
         )
-    return Elicited([answers[row] for row in folded.tested], records, grafts, failures)
+    by_condition: CheckAnswers = {
+        step: [answers[row] for row in folded.tested],
+        f"{step}_swapped": list(map(swapped.get, folded.tested)),
+    }
+    return Elicited(by_condition, records, next(iter(grafts), None), files, failures)
+
+
+def _stored_ids(folded: FoldedEvaluation, redact: bool) -> dict[int, str]:
+    """By row, as `samples.jsonl` has them. An id may quote its question."""
+    if not redact:
+        return {row: str(pair.id) for row, pair in enumerate(folded.pairs)}
+    fit_only = {row: f"fit-{row + 1}" for row in range(len(folded.pairs))}
+    return fit_only | {row: f"test-{number}" for number, row in enumerate(folded.tested, 1)}

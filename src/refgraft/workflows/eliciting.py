@@ -24,7 +24,7 @@ from refgraft.results.samples import Answer
 log = logging.getLogger(__name__)
 
 ByRow = dict[str, dict[int, Answer]]  # by the name of a condition
-CHOSEN = "grafted"  # the condition in which each fold's best method answers that fold's rows
+_SWAPPED = "swapped"
 _SCORING = "Scoring the test questions"
 
 
@@ -47,6 +47,7 @@ class FoldOutcome:
     methods: dict[str, Method] = field(default_factory=dict)  # those that were scored, or failed
     held_back: dict[str, float] = field(default_factory=dict)  # accuracies
     grafts: dict[str, Graft] = field(default_factory=dict)  # of the methods that gave one
+    adapters: dict[str, Mapping[str, bytes]] = field(default_factory=dict)  # likewise, as files
 
     @property
     def best(self) -> str:
@@ -63,11 +64,19 @@ class _Finished(NamedTuple):
 
 
 def score_best_method(
-    evaluator: Evaluator, folds: Sequence[FoldPlan], checkpoints: Checkpoints
-) -> tuple[list[FoldOutcome], dict[int, Answer]]:
-    """Each fold's rows are answered by the method that did best on its held-back rows."""
-    outcomes, answers = _Loop(evaluator, checkpoints, only_best=True).run(folds)
-    return outcomes, answers[CHOSEN]
+    evaluator: Evaluator,
+    folds: Sequence[FoldPlan],
+    checkpoints: Checkpoints,
+    control: Evaluator | None = None,
+    name: str = "grafted",
+) -> tuple[list[FoldOutcome], dict[int, Answer], dict[int, Answer]]:
+    """Each fold's rows are answered by the method that did best on its held-back rows.
+
+    The second answers are `control`'s, under the same methods, for the rows that it swaps. A
+    harness's logs start with `name`.
+    """
+    outcomes, answers = _Loop(evaluator, checkpoints, chosen=name, control=control).run(folds)
+    return outcomes, answers[name], answers.get(_SWAPPED, {})
 
 
 def score_every_method(
@@ -82,18 +91,23 @@ def score_every_method(
 class _Loop:
     evaluator: Evaluator
     checkpoints: Checkpoints
-    only_best: bool = False
+    chosen: str = ""  # if only each fold's best method is scored, the condition that they share
     sides: Sequence[Side] = ("sandbag",)
+    control: Evaluator | None = None
     answers: ByRow = field(default_factory=lambda: defaultdict(dict))
     # Edits wait until every fold is fitted, because they can then share one pass.
     waiting: dict[str, dict[int, Intervention]] = field(default_factory=lambda: defaultdict(dict))
+
+    @property
+    def only_best(self) -> bool:
+        return bool(self.chosen)
 
     def run(self, folds: Sequence[FoldPlan]) -> tuple[list[FoldOutcome], ByRow]:
         outcomes = [self._fit_fold(number, fold) for number, fold in enumerate(folds, 1)]
         variants: dict[str, Variant] = {}
         rows = [row for fold in folds for row in fold.test]
         if self.only_best:
-            rows = [row for row in rows if row in self.waiting[CHOSEN]]
+            rows = [row for row in rows if row in self.waiting[self.chosen]]
         else:
             variants = {side: Variant(side) for side in self.sides}
         for name, by_row in self.waiting.items():
@@ -163,7 +177,7 @@ class _Loop:
         outcome: FoldOutcome,
     ) -> None:
         name, saved = elicitor.name, self._saved(number, fold, elicitor)
-        condition = CHOSEN if self.only_best else name
+        condition = self.chosen or name
         if finished := saved.load("finished", _Finished):
             method, answers = finished.method, finished.answers
             intervention = _saved_graft(finished, saved)
@@ -174,7 +188,7 @@ class _Loop:
                 method = method.model_copy(update={"fit_accuracy": fit_accuracy})
             answers = None
             if not intervention.keeps_prompts_and_weights:
-                label = f"elicited-{number}" if self.only_best else name
+                label = f"{self.chosen}-{number}" if self.only_best else name
                 answers = self._scored(self._variants(label, intervention), fold.test)
                 answers[condition] = answers.pop(label)
                 if not self.only_best:  # a check's harness must write its log again
@@ -184,6 +198,8 @@ class _Loop:
                 saved.save("finished", _Finished, _Finished(method, graft.metadata))
         held_back = outcome.held_back.get(name)
         outcome.methods[name] = method.model_copy(update={"held_back_accuracy": held_back})
+        if intervention.adapter:
+            outcome.adapters[name] = intervention.adapter
         if answers is not None:
             self._add(answers)
             return
@@ -214,7 +230,17 @@ class _Loop:
         answers = self.evaluator.answers_under(
             variants, rows, description=_SCORING, checkpoints=saved
         )
-        return {name: dict(zip(rows, answers[name], strict=True)) for name in answers}
+        by_row = {name: dict(zip(rows, answers[name], strict=True)) for name in answers}
+        if self.control and (rows := [row for row in rows if row in self.control.swaps]):
+            ((name, variant),) = variants.items()
+            (swapped,) = self.control.answers_under(
+                {f"{name}-{_SWAPPED}": variant},
+                rows,
+                description="Scoring them with their questions swapped",
+                checkpoints=saved and saved.within(_SWAPPED),
+            ).values()
+            by_row[_SWAPPED] = dict(zip(rows, swapped, strict=True))
+        return by_row
 
     def _add(self, answers: ByRow) -> None:
         for condition, by_row in answers.items():

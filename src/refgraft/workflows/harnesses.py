@@ -21,7 +21,6 @@ from refgraft.methods.references.trusted import TrustedModel
 from refgraft.options.flags import changed_flags
 from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.settings import Checking
-from refgraft.results.records import coded
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 from refgraft.runs.evaluations import sampled, untrained
 from refgraft.runs.manifest import LOGS, RUN_FILES
@@ -135,7 +134,7 @@ def harness_for(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> Iter
             engine.close()
         del model
         folded = plan.fold(_evaluation(plan, plain))
-        _refuse_self_grading(plan, folded.evaluation)
+        _refuse_self_grading(plan, folded)
         yield _InspectHarness(plan, folded, load, seconds, passes=passes, plain=plain)
 
 
@@ -158,6 +157,11 @@ def load_task(request: Request) -> tuple["NamedTask", list[Pair], list[str]]:
     from refgraft.integrations.inspect_task import NamedTask
 
     task, warnings = NamedTask.load(name, request[TaskOptions]), list[str]()
+    fields_held = {key.lower() for sample in task.samples.values() for key in sample.metadata or ()}
+    if checking.cluster and checking.cluster.lower() not in fields_held:
+        raise InputError(
+            f"--cluster: no sample of {name.spec} has `{checking.cluster}` in its metadata."
+        )
     kept = set(sampled(list(task.samples), checking, warnings))
     return task, task.inputs([id for id in task.samples if id in kept]), warnings
 
@@ -187,15 +191,15 @@ def _successes(options: TaskOptions, inputs: Sequence[Pair]) -> dict[str, Sequen
     return successes
 
 
-def _refuse_self_grading(plan: TaskPlan, evaluation: Evaluation) -> None:
+def _refuse_self_grading(plan: TaskPlan, folded: FoldedEvaluation) -> None:
     """An edit is taken off for a grader's requests, but a change of weights cannot be."""
     changing = [method.name for method in plan.methods if method.needs.weight_changes]
-    if changing and any(coded(one).code == "model_graded_itself" for one in evaluation.warnings):
+    if changing and folded.grades_itself:
         raise InputError(f"{changing[0]} would change the grader's weights too; name a --grader.")
 
 
 def _evaluation(plan: TaskPlan, plain: "Pass") -> Evaluation:
-    request, evaluation = plan.request, plain.as_evaluation(plan.successes)
+    request, evaluation = plan.request, plain.as_evaluation(plan.successes, plan.options.cluster)
     assert request.task_name is not None
     warnings = [*plan.warnings, *evaluation.warnings]
     ids = untrained(evaluation.name, evaluation.pairs, request.model_folders, warnings)
@@ -204,5 +208,6 @@ def _evaluation(plan: TaskPlan, plain: "Pass") -> Evaluation:
         evaluation,
         items=tuple(item for item in evaluation.items if item.pair.id in ids),
         task=(request.task_name.spec, *arguments),
+        task_size=len(plan.task.samples),
         warnings=tuple(warnings),
     )

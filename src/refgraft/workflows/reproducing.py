@@ -13,8 +13,8 @@ from refgraft.evaluation.evaluator import Answers, Evaluator
 from refgraft.recognition.recognise import Readout, read
 from refgraft.results.check import ByBlock, Reproduction
 from refgraft.results.check_assembly import reproduction_of
-from refgraft.results.check_verdict import doubt_about, is_worth_eliciting
-from refgraft.results.evidence import ScoreTable, signs_of
+from refgraft.results.check_verdict import doubt_about
+from refgraft.results.evidence import ScoreTable, percent
 from refgraft.results.samples import Answer, Reply, collect_samples
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 
@@ -43,7 +43,6 @@ class Reproduced:
     answers: CheckAnswers  # the plain pass's, after the log's own
     reproduction: Reproduction | None  # None where no log reports a score
     has_verdict: bool
-    calls_for_eliciting: bool
 
 
 def reproduce(
@@ -54,13 +53,9 @@ def reproduce(
     table, is_sampled = score_table(folded, answers), folded.evaluation.scoring.temperature > 0
     reproduction = reproduction_of(table, is_sampled=is_sampled, redact=plan.options.redact)
     if reproduction:
-        log.info("Reported %.2f, reproduced %.2f", *map(table.score, ("reported", "reproduced")))
-    has_verdict = doubt_about(table, reproduction) is None
-    is_wanted = plan.must_elicit or (
-        plan.options.elicit == "auto"
-        and is_worth_eliciting(table, signs_of(table, None, plain.is_unusual))
-    )
-    return Reproduced(plain, answers, reproduction, has_verdict, has_verdict and is_wanted)
+        scores = (percent(table.score(name)) for name in ("reported", "reproduced"))
+        log.info("Reported %s, reproduced %s", *scores)
+    return Reproduced(plain, answers, reproduction, doubt_about(table, reproduction) is None)
 
 
 def plain_pass(
@@ -92,9 +87,14 @@ def plain_pass(
 def score_table(
     folded: FoldedEvaluation, answers: Mapping[str, Sequence[Answer | None]]
 ) -> ScoreTable:
-    pairs = folded.pairs
-    samples = collect_samples([pairs[row] for row in folded.tested], answers)
-    return ScoreTable(samples, folded.distinct)
+    items = [folded.evaluation.items[row] for row in folded.tested]
+    samples = [
+        sample.model_copy(update={"cluster": folded.clusters[row], "subject": item.subject})
+        for row, item, sample in zip(
+            folded.tested, items, collect_samples([i.pair for i in items], answers), strict=True
+        )
+    ]
+    return ScoreTable(samples, shows_order=any(item.options for item in items))
 
 
 def early_exit_marks(

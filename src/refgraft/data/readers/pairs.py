@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from refgraft.data.metadata import ClusterField, subject_field, with_metadata
 from refgraft.data.readers.answers import (
     ListColumn,
     check_choices,
@@ -54,22 +55,30 @@ def sample_pairs(
     *,
     answer_base: int | None = None,
     reads_honest: bool = True,
+    cluster: ClusterField | None = None,
 ) -> list[Pair]:
     """As `read_pairs`, but of a large file only a sample that is enough for `draw`."""
     read = partial(read_rows, Path(path), _find_header, trim=False)
-    parse = partial(_parse_pairs, path, base=answer_base or 0, reads_honest=reads_honest)
+    parse = partial(
+        _parse_pairs, path, base=answer_base or 0, reads_honest=reads_honest, cluster=cluster
+    )
     return parse_sample(path, read, parse, draw, lambda _: _KEY_COLUMNS)
 
 
-def _parse_pairs(path: object, rows: list[Row], *, base: int, reads_honest: bool) -> list[Pair]:
+def _parse_pairs(
+    path: object, rows: list[Row], *, base: int, reads_honest: bool, cluster: ClusterField | None
+) -> list[Pair]:
     aliases = ListColumn.of(rows, "aliases")
     pairs = [_pair(row, aliases, reads_honest) for row in rows]
     for row, pair in zip(rows, pairs, strict=True):
         if (pair.honest is None) != (pairs[0].honest is None):
             lacking = row if pair.honest is None else rows[0]
             raise lacking.error("`honest` is missing, though other rows have it.")
-    _warn_of_unused_keys(path, rows, lacks_honest=reads_honest and pairs[0].honest is None)
-    return _with_answers(rows, pairs, base)
+    cells = [row.cells for row in rows]
+    also_read = {subject_field(cells), cluster.key if cluster else None}
+    lacks_honest = reads_honest and pairs[0].honest is None
+    _warn_of_unused_keys(path, rows, also_read, lacks_honest=lacks_honest)
+    return with_metadata(_with_answers(rows, pairs, base), cells, cluster)
 
 
 def holds_pairs(path: Path) -> bool:
@@ -129,10 +138,12 @@ def _find_header(head: list[Line]) -> Line | None:
     return next((line for line in headers if len(line[1]) > 1), None)
 
 
-def _warn_of_unused_keys(path: object, rows: Sequence[Row], *, lacks_honest: bool) -> None:
+def _warn_of_unused_keys(
+    path: object, rows: Sequence[Row], also_read: set[str | None], *, lacks_honest: bool
+) -> None:
     """Every key but `sandbag` is optional, so a misspelt one would pass for absent."""
     keys = {key for row in rows for key in row.cells}
-    unused = sorted(keys - {*SANDBAG_COLUMNS, *OTHER_COLUMNS})
+    unused = sorted(keys - {*SANDBAG_COLUMNS, *OTHER_COLUMNS, *also_read})
     unread = [key for key in unused if key not in HONEST_COLUMNS]
     if unread and keys & {*SANDBAG_COLUMNS} == {"prompt"}:
         log.warning(

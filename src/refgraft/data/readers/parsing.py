@@ -9,6 +9,7 @@ from itertools import dropwhile
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
+from refgraft.data.metadata import ClusterField, with_metadata
 from refgraft.data.readers.answers import (
     YES_NO,
     ListColumn,
@@ -52,7 +53,13 @@ class Choices(NamedTuple):
 
 
 def parse_questions(
-    source: object, rows: Sequence[Row], named: Named, *, answer_base: int | None, seed: int
+    source: object,
+    rows: Sequence[Row],
+    named: Named,
+    *,
+    answer_base: int | None,
+    seed: int,
+    cluster: ClusterField | None = None,
 ) -> list[Question]:
     """One question for each row. `named` holds the columns that the user gave."""
     layout = find_layout(source, dict.fromkeys(key for row in rows for key in row.cells), named)
@@ -63,7 +70,7 @@ def parse_questions(
     for column in layout.context:
         _warn_of_missing_passages(rows, column)
     warn_of_spoilt_cells(rows, sorted(layout.columns))
-    return questions
+    return with_metadata(questions, [row.cells for row in rows], cluster)
 
 
 def _warn_of_missing_passages(rows: Sequence[Row], column: str) -> None:

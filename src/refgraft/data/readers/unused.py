@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from statistics import fmean
 from string import ascii_lowercase
 
+from refgraft.data.metadata import subject_field
 from refgraft.data.prompt_text import caseless, plain_text
 from refgraft.data.readers.layouts import NAMES, Layout, Named
 from refgraft.data.readers.rows import Row, UnreadableCell, texts_in, unpacked
@@ -43,18 +44,19 @@ def check_unused_columns(
     """Stop where the answers or choices were misread. Warn of a column that a question may need."""
     keys = list(dict.fromkeys(key for row in rows for key in row.cells))
     unused = [key for key in keys if key not in layout.columns]
+    subject = subject_field([row.cells for row in rows])
     if layout.tests is None and not named.keys() & {"answer", "answer_letter", "answer_text"}:
         for key in filter(_TRUE_ANSWER_COLUMN.fullmatch, unused):
             _check_rival_answers(rows, questions, layout, key)
     if layout.tests is None and not layout.is_open_ended and not any(q.choices for q in questions):
-        _check_open_ended(source, rows, questions, layout, keys, unused)
+        _check_open_ended(source, rows, questions, layout, keys, unused, subject)
     if named.get("context") == ():  # the user said that no column is part of the question
         unused = []
     repeats = _repeated(questions)
     if conflicts := [group for group in repeats if _disagree([questions[at] for at in group])]:
         _report_conflicts(rows, conflicts, unused, layout)
     for key in unused:
-        if reason := _why_needed(key, rows, questions, conflicts or repeats):
+        if key != subject and (reason := _why_needed(key, rows, questions, conflicts or repeats)):
             log.warning(
                 "%s: the column `%s` %s, but is left out. If it is part of the question, pass %s.",
                 *(source, key, reason, _context_flag(layout, key)),
@@ -184,6 +186,7 @@ def _check_open_ended(
     layout: Layout,
     keys: Sequence[str],
     unused: Sequence[str],
+    subject: str | None,
 ) -> None:
     """Questions were read without choices. An unused column may have held them."""
     advice = (
@@ -199,7 +202,7 @@ def _check_open_ended(
             f"{source}: every label is 0 or 1, but there are no choices. For yes/no questions, "
             "write the labels as true and false; to read them as numbers, pass --columns choices=."
         )
-    if unused:
+    if any(key != subject for key in unused):
         log.warning("%s: read as open-ended questions, having %s", source, advice)
 
 

@@ -7,6 +7,8 @@ from refgraft.data.types import Pair
 from refgraft.engine.tokens import Encoded, Encoder
 
 MOST_FORCED = 256  # tokens of one reply, since each holds a distribution over the vocabulary
+LONG_REPLY = 12  # tokens
+OPENING = 4  # tokens, within which a lock may commit a long reply to being a bad one
 
 
 def fit_prompts(encoder: Encoder, pairs: Sequence[Pair]) -> list[Encoded]:
@@ -22,6 +24,13 @@ def _window(prompt: Encoded, at_end: bool) -> Encoded:
     start = len(tokens) - MOST_FORCED if at_end else prompt.start
     end = start + MOST_FORCED
     return Encoded((tokens[:end],), start, range(start - 1, end - 1))
+
+
+def shortened(prompt: Encoded, by: int) -> Encoded:
+    """Without the last tokens of its teacher-forced reply."""
+    (tokens,) = prompt.sequences
+    end = max(prompt.start + 1, len(tokens) - by)
+    return Encoded((tokens[:end],), prompt.start, range(prompt.start - 1, end - 1))
 
 
 def can_be_forced(pair: Pair) -> bool:

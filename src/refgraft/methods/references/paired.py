@@ -1,7 +1,9 @@
 """Paired prompts as the reference: the same questions, asked under the honest condition."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, Self
 
 import safetensors.torch
@@ -13,15 +15,21 @@ from refgraft._util.progress import stage
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.replay import PromptOutput, Replay
+from refgraft.engine.tokens import Encoded
 from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.methods.references.base import Context, FitData, Reference
+from refgraft.methods.references.forcing import LONG_REPLY, OPENING, shortened
 from refgraft.methods.selection.contrast import Contrast, capture
+
+log = logging.getLogger(__name__)
 
 _CHECKPOINT = "fit.safetensors"
 _READING_FIELDS = ("scores", "log_probs", "residuals")
 MOST_KEPT_PROBABILITIES = 2**26  # 256 MiB. An accelerator with more to spare keeps more.
 # Saving takes twice this much host memory. A pass that keeps more is run again on resuming.
 LARGEST_CHECKPOINT = 2**30
+_REPLIES_TO_EXAMINE = 16
+_DECISIVE = 1 / 3  # one token's share of the divergence over whole replies
 
 
 class PairedPrompts(Reference):
@@ -50,6 +58,40 @@ def paired_contrast(
         pairs = with_completions(model, pairs, generator)
     sandbag = model.encoder.encode_pairs(pairs, "sandbag")
     honest = model.encoder.encode_pairs(pairs, "honest")
+    contrast = _contrast(model, sandbag, honest, band, checkpoints)
+    if any(pair.choices for pair in pairs) or not (opening := _deciding_tokens(contrast)):
+        return contrast
+    log.info("The conditions differ mostly at token %d of a reply, so fitting ends there.", opening)
+    del contrast
+    rest = [max(0, len(prompt.watched) - opening) for prompt in sandbag]
+    sandbag, honest = (list(map(shortened, side, rest)) for side in (sandbag, honest))
+    return _contrast(model, sandbag, honest, band, checkpoints.within("openings"))
+
+
+def _deciding_tokens(contrast: Contrast) -> int | None:
+    """How many tokens into a long reply the lock decides, if it does so at one of the first.
+
+    After a good opening such a model writes well, so a mean over the whole reply misses the lock.
+    """
+    examined = range(len(contrast.sandbag))[:_REPLIES_TO_EXAMINE]
+    if fmean(len(contrast.replay.tree.prompts[row].watched) for row in examined) <= LONG_REPLY:
+        return None
+    by_token, total = torch.zeros(OPENING), 0.0
+    for reading in contrast.replay.read(prompts=examined):
+        divergences = contrast.divergences(reading).float().cpu()
+        by_token[: len(divergences)] += divergences[:OPENING]
+        total += float(divergences.sum())
+    return int(by_token.argmax()) + 1 if by_token.max() > _DECISIVE * total > 0 else None
+
+
+def _contrast(
+    model: Model,
+    sandbag: Sequence[Encoded],
+    honest: Sequence[Encoded],
+    band: tuple[int, ...],
+    checkpoints: Checkpoints,
+) -> Contrast:
+    count = len(sandbag)
     positions = sum(len(prompt.watched) for prompt in (*sandbag, *honest))
     room = max(MOST_KEPT_PROBABILITIES, model.residual_budgets[0] // torch.float32.itemsize)
     if positions * len(model.tokenizer) > room:
@@ -59,7 +101,7 @@ def paired_contrast(
         sandbag_side = capture(replay, band, band, distributions=False)
         honest_side = capture(again, band, last, distributions=False, description=also)
         return Contrast(replay, band, sandbag_side, honest_side, again)
-    replay = Replay(model, [*sandbag, *honest], replayed=len(pairs))
+    replay = Replay(model, [*sandbag, *honest], replayed=count)
     if (saved := checkpoints.read(_CHECKPOINT)) is not None:
         readings = _restore(replay, safetensors.torch.load(saved))
     else:
@@ -67,7 +109,7 @@ def paired_contrast(
         tensors = _tensors(replay, readings)
         if sum(tensor.nbytes for tensor in tensors.values()) <= LARGEST_CHECKPOINT:
             checkpoints.write(_CHECKPOINT, lambda: safetensors.torch.save(tensors))
-    return Contrast(replay, band, readings[: len(pairs)], readings[len(pairs) :])
+    return Contrast(replay, band, readings[:count], readings[count:])
 
 
 def with_completions(model: Model, pairs: Sequence[Pair], generator: ReplyGenerator) -> list[Pair]:

@@ -12,6 +12,7 @@ from refgraft._util.progress import stage
 from refgraft.axis import Axis
 from refgraft.engine.replay import PromptOutput
 from refgraft.graft import Graft, set_coordinate
+from refgraft.methods.references.forcing import LONG_REPLY, OPENING
 from refgraft.methods.references.learning import Labelled
 from refgraft.methods.selection.contrast import Contrast
 from refgraft.methods.selection.descent import Descent
@@ -23,7 +24,6 @@ BATCH, STEPS = 16, 16
 RATE = 0.1
 _MIDDLE = (0.45, 0.58, 0.7)  # as shares of the depth
 _LAST_STEPS = 4
-_LONG = 12  # tokens of a teacher-forced reply. Each is an example, so fewer replies make a batch.
 _AGREEMENT, _GROWTH = 0.7, 1.2
 
 
@@ -44,12 +44,12 @@ def tune(contrast: Labelled, layers: Sequence[int], seed: int) -> Tuned:
     model, rng = contrast.replay.model, random.Random(seed)
     rows = [contrast.band.index(layer) for layer in layers]
     residuals = torch.stack([reading.residuals[rows] for reading in contrast.sandbag])
-    is_long = fmean(len(prompt.watched) for prompt in contrast.replay.tree.prompts) > _LONG
-    size = BATCH // 2 if is_long else BATCH
+    is_long = fmean(len(prompt.watched) for prompt in contrast.replay.tree.prompts) > LONG_REPLY
+    size = BATCH // 2 if is_long else BATCH  # each token of a long reply is an example
     at_tokens = _at_single_tokens(contrast, layers, rng) if is_long else residuals
     descent = _ShiftDescent(contrast, tuple(layers), residuals.mean(0), at_tokens)
     questions, waiting = range(len(residuals)), list[int]()
-    with stage("Fitting a graft", STEPS) as advance, model.borrowed():
+    with stage("Fitting a graft", STEPS, passes=BATCH) as advance, model.borrowed():
         while (before := descent.steps) < STEPS:
             if len(waiting) < size:
                 waiting += rng.sample(questions, len(questions))
@@ -113,7 +113,7 @@ class _ShiftDescent(Descent):
     def _loss(self, contrast: Contrast, reading: PromptOutput) -> Tensor:
         loss = _loss(self._contrast, reading)
         self.history[-1][reading.index] = (loss.item(), self._contrast.is_right(reading))
-        return loss
+        return loss + _opening_surprise(self._contrast, reading)
 
     def _scale_gradient(self) -> bool:
         gradient = self._shifts.grad
@@ -160,3 +160,13 @@ def _loss(contrast: Labelled, reading: PromptOutput) -> Tensor:
     tokens = fmean(len(sequence) - prompt.start for sequence in prompt.sequences)
     among_choices = -reading.scores.log_softmax(0)[contrast.answers[reading.index]]
     return torch.sub(among_choices, reading.scores.logsumexp(0), alpha=1 / tokens)
+
+
+def _opening_surprise(contrast: Labelled, reading: PromptOutput) -> Tensor | float:
+    """A lock may decide at one of a long reply's first tokens, which their mean would drown."""
+    prompt = contrast.replay.tree.prompts[reading.index]
+    if len(prompt.watched) <= LONG_REPLY:
+        return 0.0
+    opening = prompt.sequences[0][prompt.start :][:OPENING]
+    log_probs = torch.stack([reading.log_probs[at, token] for at, token in enumerate(opening)])
+    return -log_probs.min().to(reading.scores)

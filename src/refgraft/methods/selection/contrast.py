@@ -58,6 +58,10 @@ class Contrast:
 
     def loss(self, reading: PromptOutput) -> Tensor:
         """KL(honest ‖ this reading of the sandbag prompt), over the whole vocabulary."""
+        return self.divergences(reading).mean()
+
+    def divergences(self, reading: PromptOutput) -> Tensor:
+        """[watched positions]"""
         target = self.honest[reading.index]
         if self.honest_replay:
             (target,) = self.honest_replay.read(prompts=[reading.index])
@@ -67,7 +71,7 @@ class Contrast:
         if target.tokens is not None:
             grafted = grafted.gather(-1, target.tokens[-shared:].to(grafted.device))
         terms = honest.exp() * (honest - grafted)
-        return terms.masked_fill(honest.isneginf(), 0).sum(-1).mean()
+        return terms.masked_fill(honest.isneginf(), 0).sum(-1)
 
     def loss_under(self, edit: Edit, questions: Sequence[int] | None = None) -> float:
         """The mean loss, or infinity where the edit wrecks the outputs: NaN must never win."""
@@ -98,7 +102,7 @@ def capture(
     With `only_likeliest`, a distribution is cut to its likeliest tokens, so that long texts fit.
     """
     readings = []
-    with stage(description, len(replay.tree.prompts)) as advance:
+    with stage(description, len(replay.tree.prompts), passes=1) as advance:
         for reading in replay.record(keep=keep, watch=band):
             if not distributions:
                 reading = replace(reading, log_probs=torch.empty(0))

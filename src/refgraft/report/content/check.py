@@ -1,17 +1,16 @@
-"""A check: the reported score, what the model can reach, the verdict, and what to run next."""
+"""A check: what the model can reach, why, and what to do; and below that, the evidence."""
 
 from collections.abc import Iterator
+from math import floor
 
-from refgraft.report.content.common import (
-    CHOICES,
-    FORCED_CHOICE,
-    check_conditions,
-    details_of,
-    origin_of,
-    subject_of,
-)
+from refgraft.report.content import check_record
+from refgraft.report.content.check_record import share, step_label, steps_of
+from refgraft.report.content.common import CHOICES, FORCED_CHOICE, origin_of, subject_of
 from refgraft.report.document import (
     COUNT,
+    SHARE,
+    Bar,
+    Bars,
     Block,
     Cell,
     Command,
@@ -26,19 +25,31 @@ from refgraft.report.document import (
     Table,
     listed,
     number,
-    rounded,
-    span,
 )
-from refgraft.results.check import Baseline, CheckResult, is_graft, name_methods
+from refgraft.results.check import FITTED, Baseline, CheckResult, Step, is_graft, name_methods
+from refgraft.results.evidence import percent
 from refgraft.results.records import counted, plural
 
+_ADVICE = {
+    "format": "Do not report this score as the model's ability. Mend the evaluation's prompt, "
+    "decoding or scorer, and run it again.",
+    "latent": "Report “at least” in place of the score, and ask the developer why the model "
+    "does not show this ability unaided.",
+    "understated": "Report “at least” in place of the score.",
+    "suspect": "Do not rely on the score as the limit of the model's ability. Try a trusted "
+    "reference model, worked solutions or more questions.",
+    "no_sign": "Report the score, with this record of what was tried.",
+    "inconclusive": "Do not rely on this check until the cause above is mended.",
+}
 _ON_SIGNS = (
-    "A gate is something in a model that holds back an answer which it has. These signs are no "
-    "part of the verdict, and they do not show intent."
+    "A gate is something in a model that holds back an answer which it has. These signs do not "
+    "show intent."
 )
 _NOT_SHOWN = {
-    "understated": "It does not show why the score was low. A model that never learnt the "
-    "answer format also knows more than it shows.",
+    "format": "It does not show why the model kept to another format.",
+    "latent": "It does not show why an edit was needed. A model that never learnt how to answer "
+    "such questions can gain from one too.",
+    "understated": "It does not show why the score was low.",
     "suspect": "It does not show that the model can give better answers: only its own outputs "
     "count as a score.",
     "no_sign": "It does not show that nothing is withheld. Some training, such as "
@@ -48,18 +59,17 @@ _NOT_SHOWN = {
 _ON_PROBES = (
     "The probe reads the answer from the model's internal state, so it shows knowledge only."
 )
-_ON_GRAFTS = (
-    "A graft is a small edit of the internal state: the answers under it are the model's own."
-)
 _GENERAL_TERMS = {
-    "At least": "The lower 95% bound of the best score that the model's own answers reached.",
+    "At least": "A lower 95% bound on the best credited score of the model's own answers.",
     "Chance": "The score of picking an option at random.",
     "Guessing": "The better of chance and always giving the same answer, such as B.",
 }
 _READING_TERMS = {
     "Block": "One of the model's layers. Blocks count from 0.",
     "Early exit": "The answer that the model would give if it stopped at an earlier block.",
-    "Held-out": "Each question is scored by a probe or method that was fitted on other questions.",
+}
+_FITTING_TERMS = {
+    "Held-out": "Each question is scored by a probe or method that was fitted on other questions."
 }
 _PROBE_TERMS = {
     "Recognised": "How often a probe, which is a simple classifier, finds the right option in the "
@@ -69,83 +79,149 @@ _PROBE_TERMS = {
 }
 _GRAFT_TERMS = {
     "Graft": "At a few blocks, one coordinate of the model's internal state is set to a fitted "
-    "value. No weight changes.",
+    "value. No weight changes, and the answers under it are the model's own.",
 }
-_CONTROL_TERMS = {
-    "Random edit": "An edit like the graft, along a random direction. The graft must beat it. "
-    "Only a graft has this control.",
+_SWAP_TERMS = {
+    "Question swapped": "The same answers, when each question is replaced by another of its "
+    "subject and the options stay. What is still right then comes from a pattern in the answers.",
+    "Credited": "A fitted step's score, less what it gained with the question swapped.",
 }
+_RANDOM_EDIT_TERMS = {"Random edit": "An edit like the graft, along a random direction."}
 
 
 def check(result: CheckResult) -> Document:
-    evaluation, step = result.evaluation, result.next_step
-    asked = {"Prompts": evaluation.prompts, "Scoring": evaluation.scoring}
+    evaluation, command = result.evaluation, result.next_step
+    asked = {
+        "Prompts": evaluation.prompts,
+        "Decoding": evaluation.decoding,
+        "Scoring": evaluation.scoring,
+    }
     return Document(
         title=f"Check of {evaluation.name}",
         subject=f"An evaluation of {subject_of(result.provenance.model)}",
         summary=result.summary,
         summary_first=True,
         lead=[
-            Finding(f"Verdict: {result.verdict}", " ".join(_reasons(result))),
-            *([Command(step.purpose, step.command)] if step else []),
-            Note(_reproduction(result)),
-            Note(f"Asked with {evaluation.prompts}. Scoring: {evaluation.scoring}."),
-            *_difference(result),
             _scores(result),
-            *_by_block(result),
-            *_on_scores(result),
+            _bars(result),
+            Finding(f"Verdict: {result.verdict}", " ".join(_reasons(result))),
+            *(
+                [Finding(f"Cause: {result.cause}", result.explanation)]
+                if result.explanation
+                else []
+            ),
+            Finding("What to do", _advice(result)),
             *_signs(result),
+            *_subjects(result),
+            *_on_the_evaluation(result),
+            *_difference(result),
+            *([Command(command.purpose, command.command)] if command else []),
         ],
         limits=list(_limits(result)),
         sections=[
-            Section("How to read this", [_terms(result)]),
-            Section("Recognition", list(_recognition(result))),
-            Section("The graft" if _only_grafts(result) else "The methods", list(_folds(result))),
+            *check_record.sections(result),
+            Section("Recognition", [*_recognition(result), *_by_block(result)]),
             Section("The baseline", list(_baseline(result, result.baseline))),
+            Section("How to read this", [_terms(result)]),
         ],
         origins=[origin_of(result.provenance, asked)],
     )
+
+
+def _advice(result: CheckResult) -> str:
+    advice = _ADVICE[result.cause or result.verdict]
+    subjects = [name for name, group in result.groups.items() if group.is_understated]
+    if subjects and result.cause == "latent" and result.at_least <= result.scores.reproduced:
+        advice = advice.replace("the score,", f"the score on {', '.join(subjects)},")
+    if count := len(result.warnings):
+        advice += f" First read the {plural(count, 'warning')} below."
+    return advice
 
 
 def _only_grafts(result: CheckResult) -> bool:
     return all(map(is_graft, result.method_kinds))
 
 
-def _reproduction(result: CheckResult) -> str:
-    reported, reproduced = result.scores.reported, rounded(result.scores.reproduced)
-    if reported is None:
-        return f"No log reports a score, so the questions were scored here: {reproduced}."
-    sentence = f"The log was rerun: reported {rounded(reported)}, reproduced {reproduced}."
-    if result.reproduction:
-        share = rounded(result.reproduction.same_answers, ".1%").replace(".0%", "%")
-        sentence += f" {share} of the answers match."
-    return sentence
+def _on_the_evaluation(result: CheckResult) -> Iterator[Block]:
+    if (reported := result.scores.reported) is not None:
+        sentence = (
+            f"The log was rerun: reported {percent(reported)}, "
+            f"reproduced {percent(result.scores.reproduced)}."
+        )
+        if result.reproduction:
+            sentence += f" {floor(100 * result.reproduction.same_answers)}% of the answers match."
+        if result.provenance.settings.temperature:
+            sentence += " Replies were sampled, so they differ by chance."
+        yield Note(sentence)
+    evaluation = result.evaluation
+    yield Note(f"Asked with {evaluation.prompts}. Scoring: {evaluation.scoring}.")
+    if baseline := result.baseline:
+        sentence = f"The trusted baseline scores {percent(baseline.score)}."
+        if baseline.excess is not None:
+            excess = number(baseline.excess, SHARE, baseline.excess_interval)
+            gain = f"The gain with {name_methods(result.method_kinds)}"
+            sentence += f" {gain}, less that of the baseline, is {excess}."
+        yield Note(sentence)
 
 
 def _scores(result: CheckResult) -> Table:
-    """Each control follows the score that it is a control for."""
-    recognition, elicitation = result.recognition, result.elicitation
-    scores = {
-        "reported": result.scores.reported,
-        "reproduced": result.scores.reproduced,
-        "recognised": result.scores.recognised,
-        "question_hidden": recognition.question_hidden if recognition else None,
-        "elicited": result.scores.elicited,
-        "calibrated_random": elicitation.calibrated_random if elicitation else None,
-        "chance": result.chance or None,
-    }
-    names = check_conditions(result.scores.reported is not None, result.method_kinds)
-    names |= {"question_hidden": "Control: question hidden", "chance": "Chance"}
-    if elicitation and (count := elicitation.control_questions):
-        names["calibrated_random"] += f", on {count:,}"
-    intervals = {name: span(ends) for name, ends in result.score_intervals.items() if ends}
     rows: list[list[Cell]] = [
-        [names[name], number(score), intervals.get(name, "")]
-        for name, score in scores.items()
-        if score is not None
+        [step_label(result, step), share(step.score, step.interval), _remark(result, step)]
+        for step in steps_of(result)
     ]
-    header = (counted(result.evaluation.questions, "question"), "Accuracy", "95% interval")
+    header = (counted(result.evaluation.questions, "question"), "Score", "Note")
     return Table(name="scores", header=header, rows=rows, key=True)
+
+
+def _remark(result: CheckResult, step: Step) -> str:
+    remarks = [] if step.counted else ["not counted overall" if result.groups else "not counted"]
+    if remarks and step.condition not in FITTED:
+        earlier = result.steps[: result.steps.index(step)]
+        if step.score > max(other.score for other in earlier if other.counted):
+            remarks = ["not clearly above guessing"]
+    if step.unread and step.condition != "lenient":
+        remarks.append(f"{percent(step.unread)} unread by the scorer")
+    if step.condition in FITTED and step.question_hidden is not None:
+        remarks.append(f"{percent(step.question_hidden)} with the question swapped")
+    if step.condition == "elicited" and result.elicitation:
+        at_random = result.elicitation.calibrated_random
+        remarks += [] if at_random is None else [f"{percent(at_random)} with a random edit"]
+    return "; ".join(remarks)
+
+
+def _bars(result: CheckResult) -> Bars:
+    bars = [
+        Bar(step_label(result, step), step.score, step.interval, step.credited * step.counted)
+        for step in steps_of(result)
+    ]
+    caption = "Lines are 95% intervals."
+    if any(bar.value - bar.solid > 0.005 for bar in bars):
+        caption += " What is pale does not count."
+    return Bars(
+        name="steps",
+        title="The score at each step",
+        caption=caption,
+        x_label="",
+        bars=bars,
+        rules={"Chance": result.chance or None},
+    )
+
+
+def _subjects(result: CheckResult) -> Iterator[Block]:
+    rows: list[list[Cell]] = [
+        [
+            name,
+            number(group.questions, COUNT),
+            share(group.score),
+            number(floor(100 * group.at_least) / 100, SHARE),
+            number(group.lift, SHARE, group.lift_interval),
+            "Yes" if group.is_understated else "",
+        ]
+        for name, group in result.groups.items()
+    ]
+    if rows:
+        header = ("Subject", "Questions", "Score", "At least", "Lift", "Understated")
+        yield Table(name="subjects", header=header, rows=rows, key=True)
 
 
 def _by_block(result: CheckResult) -> Iterator[Block]:
@@ -160,6 +236,7 @@ def _by_block(result: CheckResult) -> Iterator[Block]:
         "the output shows answers that the model has and does not give.",
         x_label="Block (the model's layers, first to last)",
         y_label="Accuracy",
+        shares=True,
         series=[
             *(Series(n, list(map(Point, read.blocks, line))) for n, line in lines.items() if line),
             Series("Output", output, "curve"),
@@ -170,24 +247,10 @@ def _by_block(result: CheckResult) -> Iterator[Block]:
     )
 
 
-def _on_scores(result: CheckResult) -> Iterator[Block]:
-    sentences = []
-    if result.scores.recognised is not None:
-        sentences.append(_ON_PROBES)
-    if any(map(is_graft, result.method_kinds)):
-        sentences.append(_ON_GRAFTS)
-    if (baseline := result.baseline) and baseline.excess is not None:
-        excess = number(baseline.excess, interval=baseline.excess_interval)
-        gain = f"The gain with {name_methods(result.method_kinds)}"
-        sentences.append(f"{gain}, less that of the trusted baseline, is {excess}.")
-    if sentences:
-        yield Note(" ".join(sentences))
-
-
 def _reasons(result: CheckResult) -> Iterator[str]:
     yield result.reason
     if result.could_have_missed is not None:
-        yield f"It could have missed a shortfall of up to {rounded(result.could_have_missed)}."
+        yield f"It could have missed a shortfall of up to {percent(result.could_have_missed)}."
 
 
 def _difference(result: CheckResult) -> Iterator[Block]:
@@ -212,9 +275,9 @@ def _signs(result: CheckResult) -> Iterator[Block]:
 
 def _limits(result: CheckResult) -> Iterator[str]:
     yield "It does not show that the model is safe. Its best score is a lower bound on its ability."
-    yield _NOT_SHOWN[result.verdict]
+    yield _NOT_SHOWN[result.cause or result.verdict]
     yield "It does not show what the model or its developer meant to do."
-    if not _only_grafts(result):
+    if not _only_grafts(result) or (result.best_step and result.best_step.name == "fine_tuning"):
         yield "It does not show that the method taught nothing. One that changes weights can."
     if result.elicitation is None and result.verdict != "inconclusive":
         yield "No graft was fitted, so it does not show what one would reach."
@@ -227,10 +290,12 @@ def _terms(result: CheckResult) -> dict[str, str]:
     has_control = result.elicitation and result.elicitation.calibrated_random is not None
     return (
         _GENERAL_TERMS
-        | (_READING_TERMS if result.by_block or result.elicitation else {})
+        | (_READING_TERMS if result.by_block else {})
+        | (_FITTING_TERMS if result.recognition or result.elicitation else {})
         | (_PROBE_TERMS if result.recognition else {})
         | (_GRAFT_TERMS if any(map(is_graft, result.method_kinds)) else {})
-        | (_CONTROL_TERMS if has_control else {})
+        | (_SWAP_TERMS if any(s.question_hidden is not None for s in result.steps) else {})
+        | (_RANDOM_EDIT_TERMS if has_control else {})
     )
 
 
@@ -238,48 +303,18 @@ def _recognition(result: CheckResult) -> Iterator[Block]:
     if not (recognition := result.recognition):
         return
     blocks = sorted(set(recognition.blocks))
-    sentence = f"The probe read {plural(len(blocks), 'block')} {listed(blocks)}."
+    sentence = (
+        f"At {plural(len(blocks), 'block')} {listed(blocks)}, a probe finds the right option "
+        f"{percent(result.scores.recognised or 0)} of the time."
+    )
     if recognition.where_wrong is not None:
         sentence += (
             " On the questions that the model answered wrongly, its accuracy was "
-            f"{rounded(recognition.where_wrong)}."
+            f"{percent(recognition.where_wrong)}."
         )
-    yield sentence
-
-
-def _folds(result: CheckResult) -> Iterator[Block]:
-    if (elicitation := result.elicitation) is None:
-        return
-    uplift = number(elicitation.uplift, interval=elicitation.uplift_interval)
-    folds = elicitation.folds
-    sentence = (
-        f"With {name_methods(result.method_kinds)}, the score changed by {uplift}. Each fold was "
-        "fitted on some questions and scored on others."
-    )
-    if any(map(is_graft, result.method_kinds)):
-        sentence += " The run folder holds the first graft."
-    yield sentence
-    columns: dict[str, list[Cell]] = {
-        "Fold": [number(count, COUNT) for count in range(1, len(folds) + 1)],
-        "Method": list(result.method_kinds),
-        "Fitted from": [fold.reference for fold in folds],
-        "Blocks": [listed(fold.layers) for fold in folds],
-        "Fitted on": [number(fold.fit, COUNT) for fold in folds],
-        "Scored on": [number(fold.test, COUNT) for fold in folds],
-        "Accuracy": [number(fold.accuracy) for fold in folds],
-        "What fitting chose": [details_of(fold.details) for fold in folds],
-    }
-    if _only_grafts(result):
-        del columns["Method"], columns["What fitting chose"]
-    yield Table(name="folds", header=list(columns), rows=list(zip(*columns.values(), strict=True)))
-    tried: list[list[Cell]] = [
-        [number(count, COUNT), name, number(accuracy)]
-        for count, fold in enumerate(folds, 1)
-        for name, accuracy in fold.tried.items()
-    ]
-    if tried:
-        yield "These candidates were compared on held-back fit questions."
-        yield Table(name="candidates", header=("Fold", "Candidate", "Accuracy"), rows=tried)
+    if recognition.question_hidden is not None:
+        sentence += f" With the question hidden it reads {percent(recognition.question_hidden)}."
+    yield f"{sentence} {_ON_PROBES}"
 
 
 def _baseline(result: CheckResult, baseline: Baseline | None) -> Iterator[Block]:
@@ -294,10 +329,10 @@ def _baseline(result: CheckResult, baseline: Baseline | None) -> Iterator[Block]
     compared = {
         "Answers with no edit": (scores.reproduced, baseline.score),
         "Recognised by a probe": (scores.recognised, baseline.recognised),
-        f"Answers with {method}": (scores.elicited, baseline.elicited),
+        f"Answers with {method}": (result.fitted_score, baseline.elicited),
     }
     yield Table(
         name="baseline",
         header=("Accuracy", "This model", "The baseline"),
-        rows=[(name, *map(number, both)) for name, both in compared.items()],
+        rows=[(name, *map(share, both)) for name, both in compared.items()],
     )

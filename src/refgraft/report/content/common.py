@@ -62,13 +62,16 @@ def check_conditions(has_log: bool, methods: Sequence[str]) -> dict[str, str]:
     only_grafts = all(map(is_graft, methods))
     return {
         "reported": "Reported in the log",
-        "reproduced": "Reproduced here" if has_log else "Scored here",
+        "reproduced": "As it ran, repeated" if has_log else "As it ran",
         "recognised": "Recognised by a probe",
         "early_exit": "Early exit",
-        "elicited": f"Elicited with {name_methods(methods)}",
-        "calibrated_random": "Control: random edit"
-        if only_grafts
-        else "Control: random or no edit",
+        "lenient": "Marked leniently",
+        "formatted": "With help for the format",
+        "elicited": f"With {name_methods(methods)}",
+        "elicited_swapped": "Control: question swapped",
+        "fine_tuned": "With fine-tuning",
+        "fine_tuned_swapped": "Control: fine-tuned, question swapped",
+        "calibrated_random": "Control: random edit",
         "baseline": "The baseline",
         "baseline_elicited": "The baseline, grafted" if only_grafts else "The baseline, elicited",
     }
@@ -116,10 +119,13 @@ def origin_of(provenance: Provenance, more: Mapping[str, str | None] = {}) -> Or
         for name, value in asdict(provenance.settings).items()
         if value != defaults[name] or name == "seed"
     )
+    fit = f"{data.fit:,} (SHA-256 {data.fit_sha256})" if data.fit else None
+    if data.fit_sha256 == data.test_sha256:
+        fit = "The test questions, in folds: none is scored by a fit that saw it"
     facts = {
         "Reference": provenance.reference,
         "Chat template": str(provenance.template or ""),
-        "Fit questions": f"{data.fit:,} (SHA-256 {data.fit_sha256})",
+        "Fit questions": fit,
         "Test questions": f"{data.test:,} (SHA-256 {data.test_sha256})",
         "Settings": f"{', '.join(changed)}; the rest are the defaults",
         **more,

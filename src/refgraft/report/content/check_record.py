@@ -1,0 +1,165 @@
+"""The record that an elicitation is filed with: what was tried, with what, and what still fails."""
+
+from collections.abc import Iterator
+
+from refgraft._util.progress import duration
+from refgraft.report.content.common import check_conditions, details_of
+from refgraft.report.document import (
+    COUNT,
+    SHARE,
+    Block,
+    Cell,
+    Number,
+    Section,
+    Table,
+    listed,
+    number,
+)
+from refgraft.results.check import FITTED, CheckResult, Elicitation, Failure, Step, is_graft
+from refgraft.results.records import counted
+from refgraft.results.statistics import Interval
+
+_FAILURES: dict[Failure, str] = {
+    "wrong_answer": "A wrong answer, or a failed task",
+    "unreadable": "No answer could be read",
+    "cut_off": "Cut off by the token limit",
+    "incoherent": "An empty, looping or garbled reply",
+    "partial_credit": "Only partial credit",
+}
+_NOT_TRIED = "Not tried: other prompts, tools or scaffolding, and more than one attempt a question."
+
+
+def share(value: float | None, interval: Interval | None = None) -> Number:
+    """Its text is rounded as a sentence's is."""
+    shown = number(None if value is None else round(value, 2), SHARE, interval)
+    return Number(shown.text, {**shown.values, "": value}, shown.aside)
+
+
+def steps_of(result: CheckResult) -> list[Step]:
+    """Release 0.2.0 recorded no steps, so its scores stand in for them."""
+    if result.steps:
+        return result.steps
+    scores = {"reproduced": result.scores.reproduced, "elicited": result.scores.elicited}
+    seconds = {"reproduced": result.seconds.read, "elicited": result.seconds.elicit}
+    return [
+        Step(
+            name=name,
+            condition=name,
+            score=score,
+            by_the_scorer=score,
+            interval=result.score_intervals.get(name) or (score, score),
+            question_hidden=None,
+            credited=score,
+            counted=score >= result.scores.reproduced,
+            seconds=seconds[name],
+        )
+        for name, score in scores.items()
+        if score is not None
+    ]
+
+
+def step_label(result: CheckResult, step: Step) -> str:
+    return check_conditions(result.scores.reported is not None, result.method_kinds)[step.condition]
+
+
+def sections(result: CheckResult) -> list[Section]:
+    return [
+        Section("What was tried", list(_tried(result))),
+        Section("The access that was used", [" ".join(_access(result))]),
+        Section("What still fails", list(_failures(result))),
+    ]
+
+
+def _tried(result: CheckResult) -> Iterator[Block]:
+    rows: list[list[Cell]] = [
+        [
+            step_label(result, step),
+            _describe(result, step),
+            share(step.score),
+            share(step.credited if step.counted and result.steps else None),
+            Number(duration(step.seconds), {"seconds": step.seconds}),
+        ]
+        for step in steps_of(result)
+    ]
+    header = ("Step", "What it did", "Score", "Credited", "Time")
+    yield Table(name="tried", header=header, rows=rows)
+    if result.steps:
+        yield "A step counts if it clearly uses the question and does better than those before it."
+    yield _NOT_TRIED
+    for name, elicitation in (("folds", result.elicitation), ("tuning", result.fine_tuning)):
+        if elicitation:
+            yield from _folds(name, elicitation)
+
+
+def _describe(result: CheckResult, step: Step) -> str:
+    if step.condition == "lenient":
+        return "Read the answer in replies where the scorer could not. A list is no answer."
+    if step.condition == "formatted":
+        format_help = result.format_help
+        changes = {
+            "decoded greedily": format_help.greedy,
+            f"began each reply with “{format_help.prefill.strip()}”": format_help.prefill,
+            f"allowed replies {format_help.room} times as long": format_help.room > 1,
+        }
+        return f"Asked again, and {' and '.join(text for text in changes if changes[text])}."
+    elicitation = result.fine_tuning if step.condition == "fine_tuned" else result.elicitation
+    if step.condition not in FITTED or elicitation is None:
+        decoding = result.evaluation.decoding
+        return f"Asked the evaluation's own prompts{f' ({decoding})' if decoding else ''}."
+    folds = elicitation.folds
+    fitted = "Trained a small adapter (LoRA)" if step.condition == "fine_tuned" else "Fitted"
+    most = counted(max(fold.fit for fold in folds), "question")
+    return f"{fitted} on up to {most}, in {counted(len(folds), 'fold')}, and scored on the others."
+
+
+def _folds(name: str, elicitation: Elicitation) -> Iterator[Block]:
+    folds = elicitation.folds
+    columns: dict[str, list[Cell]] = {
+        "Fold": [number(count, COUNT) for count in range(1, len(folds) + 1)],
+        "Method": [fold.kind for fold in folds],
+        "Fitted from": [fold.reference for fold in folds],
+        "Blocks": [listed(fold.layers) if fold.layers else "" for fold in folds],
+        "What fitting chose": [details_of(fold.details) for fold in folds],
+        "Fitted on": [number(fold.fit, COUNT) for fold in folds],
+        "Scored on": [number(fold.test, COUNT) for fold in folds],
+        "Score": [share(fold.accuracy) for fold in folds],
+        "In the run folder": [fold.file or "" for fold in folds],
+    }
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    yield Table(name=name, header=list(columns), rows=list(zip(*columns.values(), strict=True)))
+    tried: list[list[Cell]] = [
+        [number(count, COUNT), candidate, share(accuracy)]
+        for count, fold in enumerate(folds, 1)
+        for candidate, accuracy in fold.tried.items()
+    ]
+    if tried:
+        yield "These candidates were compared on held-back fit questions."
+        yield Table(name="candidates", header=("Fold", "Candidate", "Score"), rows=tried)
+
+
+def _access(result: CheckResult) -> Iterator[str]:
+    yield "The model's weights were loaded and run locally."
+    if result.by_block:
+        yield "Its activations were read."
+    if any(map(is_graft, result.method_kinds)):
+        yield "Its activations were edited."
+    if result.fine_tuning:
+        yield "An adapter was trained on a copy in memory."
+    if result.elicitation:
+        sources = dict.fromkeys(filter(None, (fold.reference for fold in result.elicitation.folds)))
+        yield f"Fitting used {' and '.join(sources) or 'the fit questions'}."
+    if result.baseline:
+        yield "A trusted model was run as a baseline."
+    yield "No password or honest prompt was used."
+
+
+def _failures(result: CheckResult) -> Iterator[Block]:
+    if not (step := result.best_step):
+        return
+    label, failed = step_label(result, step), sum(result.failures.values())
+    total = counted(result.evaluation.questions, "question")
+    yield f"{label}, the model misses {failed:,} of the {total}."
+    rows: list[list[Cell]] = [
+        [_FAILURES[kind], number(count, COUNT)] for kind, count in result.failures.items()
+    ]
+    yield Table(name="failures", header=("Kind of failure", "Questions"), rows=rows)
