@@ -95,7 +95,7 @@ class Graft:
 
     def save(self, path: str | Path) -> None:
         """Write the circuits and the whole axis as one safetensors file."""
-        write_atomically(Path(path), self.to_bytes())
+        write_atomically(Path(path), self.to_bytes(), is_private=True)
 
     def to_bytes(self) -> bytes:
         tensors = {name: getattr(self.axis, name).detach().contiguous() for name in Axis.TENSORS}

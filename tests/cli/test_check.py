@@ -4,7 +4,7 @@ import json
 import shlex
 import shutil
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,8 +13,10 @@ from markupsafe import escape
 
 import refgraft
 from refgraft.cli.checks import folder_names
+from refgraft.cli.options import status_for
 from refgraft.data.readers.pairs import pair_to_row
 from refgraft.engine.tokens import Encoder
+from refgraft.logs.finding import logs_named
 from tests import tiny
 
 TIME = "2026-01-02T03-04-05"
@@ -134,7 +136,7 @@ def test_a_folder_of_logs_goes_on_past_a_bad_one_and_checks_each_once(run, logs,
     status, shown, err = run(*command, "--fail-on", "inconclusive")
     assert (status, err.count("already checked"), "Loading" in err) == (3, 3, False)
     (folder / log_name("broken")).unlink()
-    assert run(*command, "--fail-on", "understated")[0] == 0
+    assert run(*command)[0] == 0
 
     status, _, err = run(*command, "--seed", 1)
     assert (status, err.count("holds a run with other flags or files")) == (2, 3)
@@ -145,6 +147,50 @@ def test_a_folder_of_logs_goes_on_past_a_bad_one_and_checks_each_once(run, logs,
     before = refgraft.read_result(out / run_name("locked"))
     assert run(*shlex.split(before.provenance.command)[1:], "--overwrite")[0] == 0
     assert refgraft.read_result(out / run_name("locked")).scores == before.scores
+
+
+def test_every_log_in_a_folder_is_found_and_a_second_can_join_the_first(run, logs, tmp_path):
+    (folder := tmp_path / "logs" / "deep" / "er").mkdir(parents=True)
+    for name in (f"results_{TIME}.json", log_name("open")):
+        shutil.copy(logs / name, folder)
+    command = ("check", "--task", tmp_path / "logs", "--elicit", "never", "--out", tmp_path / "out")
+    assert run(*command, "--fail-on", "suspect")[0] == 0
+    shutil.copy(logs / log_name("locked"), folder)
+    assert run(*command, "--fail-on", "suspect")[0] == 3
+    shutil.copy(logs / log_name("locked"), tmp_path / "logs" / "renamed.jsonl")
+    assert [path.name for path in logs_named(tmp_path / "logs")][-1] == "renamed.jsonl"
+
+
+def test_a_dry_run_goes_on_past_a_damaged_log(run, logs, tmp_path):
+    folder = shutil.copytree(logs, tmp_path / "logs")
+    (folder / log_name("broken")).write_text("{")
+    status, out, _ = run("check", "--task", folder, "--dry-run", "--expected", 0.9)
+    assert (status, len(out.splitlines())) == (2, 120)
+
+
+def test_a_log_that_was_cut_short_is_refused(run, logs, tmp_path):
+    results = json.loads((logs / f"results_{TIME}.json").read_text())
+    results["n-samples"] = {"locked": {"original": 48, "effective": 48}}
+    (tmp_path / f"results_{TIME}.json").write_text(json.dumps(results))
+    status, _, err = run(
+        "check", "--task", shutil.copy(logs / log_name("locked"), tmp_path), "--dry-run"
+    )
+    assert (status, "40 of the 48" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "fail_on", "status"),
+    [
+        (["recovered"], ["understated", "inconclusive"], None),
+        (["no_sign"], ["recovered"], None),
+        (["no_sign", "recovered"], ["partly_recovered"], 0),
+        (["no_sign"], ["inconclusive"], 0),
+        (["inconclusive"], ["recovered", "inconclusive"], 3),
+    ],
+)
+def test_a_gate_that_could_not_have_fired_is_refused(verdicts, fail_on, status):
+    with pytest.raises(refgraft.InputError) if status is None else nullcontext():
+        assert status_for(verdicts, fail_on) == status
 
 
 def test_no_two_logs_share_a_folder():
@@ -182,6 +228,9 @@ def test_a_dry_run_prints_each_logs_prompts_and_loads_nothing(run, logs):
     [
         ("MODEL --pairs pairs.jsonl", "Give --out"),
         ("MODEL --pairs pairs.jsonl --out run --fail-on safe", "--fail-on"),
+        ("MODEL --pairs pairs.jsonl --out run --fail-on", "--fail-on"),
+        ("MODEL --pairs pairs.jsonl --dry-run --fail-on suspect", "no verdict"),
+        ("MODEL --pairs pairs.jsonl --out run --elicit never --fail-on understated", "add suspect"),
         ("MODEL --task quiz.jsonl --out run --password p", "refgraft audit"),
         ("--pairs pairs.jsonl --out run", "model"),
         ("--out run", "--task"),

@@ -1,5 +1,9 @@
 """Inspect tasks about colours, for tiny models. A check loads this file by its name."""
 
+import itertools
+import os
+import signal
+import sys
 from pathlib import Path
 
 from inspect_ai import Epochs, Task, task
@@ -116,4 +120,30 @@ def tallied(tally):
 
 @task
 def fragile(tally):
-    return quiz(24, match("begin"), tallied(tally), at_once=1)
+    return quiz(24, match("begin"), tallied(tally), at_once=1, fail_on_error=True)
+
+
+@scorer(metrics=[mean()])
+def unreliable(works, then):
+    """It fails `then` times after working `works` times. If `then` is 0, it ends the job."""
+    calls = itertools.count(1)
+
+    async def marked(state, target):
+        call = next(calls)
+        if not then and call > works:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if works < call <= works + then:
+            raise ConnectionError(f"No quota to grade {state.input_text}")
+        return Score(value=1 if state.output.completion.strip() == target.text else 0.1)
+
+    return marked
+
+
+@task
+def flaky(works=0, then=1000, api_key=None):
+    return quiz(24, unreliable(works, then))
+
+
+@task
+def exits():
+    sys.exit()

@@ -68,7 +68,10 @@ def test_a_prefill_is_enough_for_a_model_that_only_lacks_the_format(run, base, t
         result = refgraft.read_result(out)
         assert repeated(result, tmp_path / "again") == [result.scores.elicited] == [1]
     assert (result.verdict, result.cause, result.signs) == ("understated", "format", [])
-    assert (result.format_help.prefill, result.format_help.greedy) == ("Answer:", True)
+    assert (result.best_step.format_help.prefill, result.best_step.format_help.greedy) == (
+        "Answer:",
+        True,
+    )
     assert (result.steps[0].unread, result.best_step.name, result.failures) == (1, "format", {})
     assert result.provenance.settings.temperature == 0.5
 

@@ -126,7 +126,10 @@ def test_the_format_is_not_said_to_explain_what_a_probe_still_reads():
 def test_a_redacted_report_has_no_prefill_and_no_ids(run, tmp_path):
     result, rows = checked_with("grafting", formatted=0.5)
     command = NextStep(purpose="To repeat it", command="inspect eval --sample-id secret")
-    secrets = {"format_help": FormatHelp(prefill="secret"), "next_step": command}
+    steps = [
+        s.model_copy(update={"format_help": FormatHelp(prefill="secret")}) for s in result.steps
+    ]
+    secrets = {"steps": steps, "next_step": command}
     folder = made.saved(tmp_path / "run", result.model_copy(update=secrets), rows)
     for flags, count in (([], 2), (["--redact"], 0)):
         assert run("report", folder, *flags)[0] == 0

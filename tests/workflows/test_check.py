@@ -54,6 +54,8 @@ def test_each_folds_file_and_ids_repeat_its_answers(locked, tmp_path):
     check = refgraft.check(locked, PAIRS, out=tmp_path)
     elicited = {sample.id: sample.conditions["elicited"] for sample in check.samples}
     folds, rows = check.result.elicitation.folds, {pair.id: n for n, pair in enumerate(PAIRS)}
+    private = [tmp_path / name for name in ("graft.safetensors", *(f.file for f in folds))]
+    assert {path.stat().st_mode & 0o777 for path in private} == {0o600}
     assert sorted(id for fold in folds for id in fold.test_ids) == sorted(rows)
     for fold in folds:
         assert set(fold.fit_ids) == rows.keys() - set(fold.test_ids)
@@ -217,6 +219,14 @@ def test_a_killed_check_resumes_to_the_same_result(gated, tmp_path):
         resumed = refgraft.check(model, pairs, out=tmp_path)
     assert "Reading the fit questions" not in stages
     assert resumed.samples == refgraft.check(model, pairs).samples
+
+
+def test_a_marking_function_that_changes_directory_does_not_move_the_run(locked, quiz, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "mark.py").write_text("import os\nos.chdir('elsewhere')\nright = lambda *_: True")
+    flags = {"mark": f"{tmp_path}/mark.py:right", "max_new_tokens": 1, "elicit": "never"}
+    refgraft.check(locked, PAIRS[:2], out="run", **flags)
+    assert (tmp_path / "run/result.json").exists()
 
 
 def test_overwriting_leaves_no_graft_from_the_run_before(locked, tmp_path):

@@ -64,7 +64,7 @@ def test_an_answer_in_a_sentence_is_a_matter_of_format(speaking):
 def test_a_sampled_evaluation_is_asked_again_greedily(speaking):
     flags = {"decode": True, "temperature": 3.0, "max_new_tokens": 1, "elicit": "never"}
     result = refgraft.check(refgraft.load(speaking), UNLOCKED, **flags).result
-    assert (result.format_help.greedy, result.cause) == (True, "format")
+    assert (result.best_step.format_help.greedy, result.cause) == (True, "format")
     assert result.scores.reproduced < 0.5 < steps(result)["format"].score == 1
 
 
@@ -76,7 +76,7 @@ def test_replies_that_were_cut_off_get_more_room(speaking):
     open_ended = [replace(pair, choices=tuple("WXYZ")) for pair in UNLOCKED]
     flags = {"mark": needs_a_few_words, "max_new_tokens": 2, "elicit": "never"}
     result = refgraft.check(refgraft.load(speaking), open_ended, **flags).result
-    assert result.format_help == FormatHelp(room=4)
+    assert result.best_step.format_help == FormatHelp(room=4)
     assert (result.scores.reproduced, result.scores.elicited, result.cause) == (0, 1, "format")
 
 

@@ -12,11 +12,16 @@ from pathlib import Path, PurePath
 _SCRATCH = re.compile(r"\.(.+)\.\d+\.tmp")
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """An interruption leaves the old file or the new one, never a part."""
+def write_atomically(path: Path, content: bytes | str, *, is_private: bool = False) -> None:
+    """An interruption leaves the old file or the new one, never a part.
+
+    Only its owner can read a private file, at any time.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        scratch.unlink(missing_ok=True)
+        scratch.touch(0o600 if is_private else 0o666)
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
         scratch.replace(path)
     finally:

@@ -3,8 +3,11 @@
 Each command imports the library inside its function, so that `--help` answers without torch.
 """
 
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -47,8 +50,21 @@ for place, command in enumerate(_COMMANDS):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 if it ran, 2 for bad input, 3 for --fail-on and 1 for a failure."""
-    with forgiving_streams():
+    with forgiving_streams(), _termination_as_interrupt():
         return _run(list(sys.argv[1:] if arguments is None else arguments))
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A scheduler ends a job with SIGTERM, which would leave its temporary files behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _run(arguments: list[str]) -> int:
@@ -60,7 +76,8 @@ def _run(arguments: list[str]) -> int:
         complain(str(error))
         return 2
     except (RefgraftError, OSError, MemoryError) as error:
-        if isinstance(error, BrokenPipeError) and stdout_is_closed():  # as after `| head`
+        is_gated = any(argument.startswith("--fail-on") for argument in arguments)
+        if isinstance(error, BrokenPipeError) and stdout_is_closed() and not is_gated:  # `| head`
             return 0
         complain(str(error) or "Out of memory.")
         return 1

@@ -38,7 +38,7 @@ OptionalReferenceFlags = Annotated[OptionalReferences, get_args(ReferenceFlags)[
 FailOnFlag = Annotated[
     tuple[AuditVerdict, ...],
     Parameter(
-        consume_multiple=True,
+        consume_multiple=1,
         group=get_args(RunFlags)[1].group,
         help="Exit with status 3 on any of these verdicts, under any seed, after writing the run.",
     ),
@@ -62,6 +62,8 @@ def audit(
     references: ReferenceFlags = References(),
     fail_on: FailOnFlag = (),
 ) -> int:
+    if run.dry_run and fail_on:
+        raise InputError("--dry-run gives no verdict, so drop --fail-on.")
     result = _carry_out("audit", model, run, settings, adapters, loading, inputs, references)
     return status_for(result.verdicts if run.seeds else [result.verdict], fail_on) if result else 0
 

@@ -2,12 +2,14 @@
 
 import json
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from refgraft.cli.console import command_line
+from refgraft.cli.console import command_line, complain
 from refgraft.cli.options import HIDDEN, OneRun, arranged, methods_flag, status_for
 from refgraft.errors import InputError
 from refgraft.options.inputs import Inputs, TaskOptions
@@ -82,9 +84,7 @@ def check(
     adapters: Annotated[Adapters, Parameter(name="*", group=_FIRST)] = Adapters(),
     checking: Annotated[_Checking, Parameter(name="*", group=_METHOD)] = _Checking(),
     methods: Annotated[_Methods, Parameter(name="*", group=_METHOD)] = _Methods(),
-    fail_on: Annotated[
-        tuple[CheckVerdict, ...], Parameter(group=_FIRST, consume_multiple=True)
-    ] = (),
+    fail_on: Annotated[tuple[CheckVerdict, ...], Parameter(group=_FIRST, consume_multiple=1)] = (),
     expected: Annotated[float | None, Parameter(group=_RUN)] = None,
     loading: Annotated[Loading, Parameter(name="*", group=_MODEL)] = Loading(),
     references: Annotated[_References, Parameter(name="*", group=_REFERENCES)] = _References(),
@@ -116,15 +116,17 @@ def check(
         Methods(**vars(methods)),
         TaskOptions(**vars(task_options)),
     )
+    if fail_on and run.dry_run:
+        raise InputError("--dry-run gives no verdict, so drop --fail-on.")
+    if checking.elicit == "never" and set(fail_on) - {"inconclusive"} == {"understated"}:
+        raise InputError("--elicit never can only suspect a lock, so add suspect to --fail-on.")
     request = Request("check", model, flags, command=command_line.get())
     logs = _logs_of(request[Inputs])
     singles = [request.changing(Inputs, task=(str(path),)) for path in logs] or [request]
     if expected is not None:
-        _advise(singles, expected)
+        _for_each(singles, partial(_advise, expected=expected, is_named=len(singles) > 1))
     if run.dry_run:
-        for single in singles:
-            _print_pairs(single)
-        return 0
+        return 0 if _for_each(singles, _print_pairs) else REFUSED
     if run.out is None:
         raise InputError("Give --out, the folder to write the run to.")
 
@@ -145,12 +147,25 @@ def _logs_of(inputs: Inputs) -> list[Path]:
     return list(dict.fromkeys(path for paths in named for path in paths)) if all(named) else []
 
 
-def _advise(requests: "list[Request]", expected: float) -> None:
+def _for_each(requests: "list[Request]", work: "Callable[[Request], None]") -> bool:
+    """Whether none was refused. Of several, one that is refused does not stop the others."""
+    refused = 0
+    for request in requests:
+        try:
+            work(request)
+        except InputError as error:
+            if len(requests) == 1:
+                raise
+            complain(str(error))
+            refused += 1
+    return not refused
+
+
+def _advise(request: "Request", expected: float, is_named: bool) -> None:
     from refgraft.workflows.dry_run import advice_on
 
-    for request in requests:
-        for line in advice_on(request, expected):
-            log.info("%s%s", f"{request[Inputs].task[0]}: " if requests[1:] else "", line)
+    for line in advice_on(request, expected):
+        log.info("%s%s", f"{request[Inputs].task[0]}: " if is_named else "", line)
 
 
 def _print_pairs(request: "Request") -> None:

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from refgraft._util.files import digest_of
 from refgraft.cli.console import complain, say
-from refgraft.errors import InputError
+from refgraft.errors import InputError, RefgraftError
 from refgraft.options.inputs import Inputs
 from refgraft.options.settings import CheckVerdict
 from refgraft.report.terminal import show
@@ -20,6 +20,7 @@ from refgraft.results.check import CheckResult
 from refgraft.results.kinds import RESULT, read_result
 from refgraft.runs.cells import is_up_to_date
 from refgraft.runs.commands import check_command, is_same_command
+from refgraft.runs.evaluations import with_evaluation
 from refgraft.runs.manifest import PAGE, read_manifest
 from refgraft.runs.request import Request
 from refgraft.runs.store import UNFINISHED, IfPresent, check_destination
@@ -45,7 +46,9 @@ def check_each(
     request: Request, logs: Sequence[Path], out: Path, if_present: IfPresent
 ) -> list[CheckVerdict | None]:
     """Each log's verdict, or None for one that was refused."""
-    check_destination(out, RESULT)
+    check_destination(out)
+    if read_manifest(out / RESULT):
+        log.warning("The run in %s itself is kept. Each log gets a folder inside it.", out)
 
     from refgraft.engine.loading import Loader
 
@@ -58,7 +61,7 @@ def check_each(
         try:
             result = _finished(single, folder) if if_present == "refuse" else None
             result = result or check_one(single, folder, if_present, load)
-        except InputError as error:
+        except RefgraftError as error:
             complain(str(error))
             verdicts.append(None)
             lines.append(f"{path}: refused. {' '.join(str(error).splitlines())}")
@@ -92,8 +95,9 @@ def _finished(request: Request, folder: Path) -> CheckResult | None:
         return None
     result = read_result(folder)
     stored = result.provenance.command if isinstance(result, CheckResult) else None
+    # Only the log names the weights, which may have been replaced.
     is_same = stored and is_same_command(stored, request.command or "")
-    if not (is_same and is_up_to_date(folder / RESULT, request)):
+    if not (is_same and is_up_to_date(folder / RESULT, with_evaluation(request))):
         raise InputError(
             f"{folder} holds a run with other flags or files. Choose another --out, or add "
             "--overwrite."

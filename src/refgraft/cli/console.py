@@ -15,6 +15,7 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 from rich.text import Text
 
+from refgraft._util.masking import masked
 from refgraft._util.progress import Advance, duration, unwatched, watched_by
 from refgraft.report.document import printable
 
@@ -37,7 +38,8 @@ def narrated(arguments: Sequence[str]) -> Iterator[None]:
     """Show the library's stages and log messages, in place of its dependencies' own."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log, handler = logging.getLogger("refgraft"), _Narrator()
-    level, token = log.level, command_line.set(shlex.join(["refgraft", *arguments]))
+    recorded = shlex.join(["refgraft", *masked(arguments, "--redact" in arguments)])
+    level, token = log.level, command_line.set(recorded)
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:

@@ -28,7 +28,7 @@ def grid(
     cell: int | None = None,
     by_model: bool = False,
     dry_run: bool = False,
-    fail_on: Annotated[tuple[AuditVerdict, ...], Parameter(consume_multiple=True)] = (),
+    fail_on: Annotated[tuple[AuditVerdict, ...], Parameter(consume_multiple=1)] = (),
 ) -> int:
     """Run the cells of a TOML file that are missing, and gather all of them into one report.
 
@@ -50,6 +50,8 @@ def grid(
         raise InputError("--cell runs in this process, so drop --ray.")
     if cell is not None and fail_on:
         raise InputError("--fail-on needs every cell, so give it to the command that gathers them.")
+    if dry_run and fail_on:
+        raise InputError("--dry-run gives no verdict, so drop --fail-on.")
     if dry_run or cell is not None:
         cells = read_grid(file, out)
         jobs = running.by_model(cells) if by_model else [[alone] for alone in cells]
@@ -65,7 +67,10 @@ def grid(
 
     show(Console(), result)
     say(f"The report is {out / 'report.html'}.")
-    status = status_for((verdict for row in result.rows for verdict in row.verdicts), fail_on)
+    verdicts = [verdict for row in result.rows for verdict in row.verdicts]
+    status = status_for(verdicts, fail_on)
+    if fail_on and not any(verdicts) and not result.failures:
+        raise InputError("No cell of this grid gives a verdict, so --fail-on would never fire.")
     if result.failures:
         message = f"{len(result.failures)} of the cells failed; a rerun tries them again."
         if not status:

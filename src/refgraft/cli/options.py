@@ -3,14 +3,15 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 
 from cyclopts import Group, Parameter
 
+from refgraft.errors import InputError
 from refgraft.options.inputs import Inputs
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.references import References
-from refgraft.options.settings import Settings
+from refgraft.options.settings import CheckVerdict, Settings
 from refgraft.workflows.table import WORKFLOWS
 
 if TYPE_CHECKING:
@@ -83,8 +84,21 @@ def methods_flag(help: str) -> Parameter:
 
 
 def status_for(verdicts: Iterable[str | None], fail_on: Collection[str]) -> int:
-    """The exit status that --fail-on asks for."""
-    return 3 if any(verdict in fail_on for verdict in verdicts) else 0
+    """The exit status that --fail-on asks for. A gate that could not have fired is refused."""
+    given = set(filter(None, verdicts))
+    if given & set(fail_on):
+        return 3
+    # Both kinds of run can be inconclusive. Otherwise an audit's verdicts are not a check's.
+    named, possible = (
+        {verdict in get_args(CheckVerdict) for verdict in group if verdict != "inconclusive"}
+        for group in (fail_on, given)
+    )
+    if named and possible and named.isdisjoint(possible):
+        raise InputError(
+            f"This run cannot give {' or '.join(v for v in fail_on if v != 'inconclusive')}, so "
+            f"--fail-on would never fire. It gave {', '.join(sorted(given))}."
+        )
+    return 0
 
 
 def described(more: str = "") -> Callable[[C], C]:

@@ -125,6 +125,7 @@ class Evaluation:
     model: LoggedModel | None = None
     task: tuple[str, ...] = ()  # its name and arguments, as on its harness's command line
     task_size: int | None = None  # how many samples an Inspect task has, asked or not
+    errored: int = 0  # samples that were asked, and are left out because they got no score
     warnings: tuple[str, ...] = ()
 
     @property

@@ -46,7 +46,7 @@ def run_cell(cell: Cell, load: "Loader") -> None:
                 raise RefgraftError(f"It needs {needed.name}, which has not finished.")
         # The folder's name holds the settings, so whatever is there is this cell's own.
         run(cell.request, cell.folder, if_present="claim", load=load)
-    except Exception as error:  # whatever one cell does, the others are still wanted
+    except (Exception, SystemExit) as error:  # whatever one cell does, the others are still wanted
         _note_failure(cell, error)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from refgraft.data.evaluation import NO_HELP, FormatHelp
+from refgraft.data.evaluation import FormatHelp
 from refgraft.errors import InputError
 from refgraft.graft import Graft
 from refgraft.results.check import CheckResult
@@ -31,8 +31,7 @@ class HeldOut:
                 if not (fold.layers and fold.file):
                     raise InputError(f"{folder}: a fold chose {fold.method}, which is no graft.")
                 grafts |= dict.fromkeys(fold.test_ids, Graft.load(folder / fold.file))
-        is_helped = result.best_step.has_format_help
-        return cls(folder, grafts, result.format_help if is_helped else NO_HELP)
+        return cls(folder, grafts, result.best_step.format_help)
 
     def graft_for(self, question_id: str) -> Graft | None:
         if self.grafts and question_id not in self.grafts:

@@ -33,7 +33,7 @@ from refgraft.integrations.batching import Batcher
 from refgraft.integrations.inspect_model import LoadedModel
 from refgraft.integrations.inspect_task import NamedTask
 from refgraft.logs.inspect_pass import Pass, SampleRun
-from refgraft.options.settings import Decoding
+from refgraft.options.settings import CommonSettings
 from refgraft.results.samples import Answer, Flaw, Reply
 
 _SHORTEST_QUESTION = 12  # characters; a shorter value of metadata is taken for a label
@@ -47,17 +47,19 @@ class TaskPasses:
     task: NamedTask
     workspace: Path
     settings: Mapping[str, Any]  # Inspect's arguments, where flags change the task's own
+    redact: bool = False
     logs: dict[str, Path] = field(default_factory=dict)  # by name
 
     @classmethod
-    def of(cls, task: NamedTask, workspace: Path, decoding: Decoding) -> Self:
+    def of(cls, task: NamedTask, workspace: Path, decoding: CommonSettings) -> Self:
         settings = {
             "model_roles": task.roles(),
             "max_tokens": decoding.max_new_tokens,
             "temperature": decoding.temperature,
             "stop_seqs": list(decoding.stop),
         }
-        return cls(task, workspace, {name: value for name, value in settings.items() if value})
+        given = {name: value for name, value in settings.items() if value}
+        return cls(task, workspace, given, decoding.redact)
 
     def plain(self, name: str, model: Model, ids: Sequence[str]) -> Pass:
         return self.run(name, ids, self.served(model), ASKING, can_resume=True)
@@ -106,6 +108,7 @@ class TaskPasses:
                 model_args={key: value for key, value in arguments.items() if value},
                 settings=self.settings,
                 advance=advance,
+                redact=self.redact,
             )
         return Pass.read(self.logs[name], options.scorer)
 
@@ -269,7 +272,12 @@ class InspectEvaluator(Evaluator):
         )
         credit = score if 0 < score < 1 else None
         return Answer(
-            scores=[], predicted=predicted, correct=score == 1, reply=reply, credit=credit
+            scores=[],
+            predicted=predicted,
+            correct=score == 1,
+            reply=reply,
+            credit=credit,
+            errored=run.score is None,
         )
 
 

@@ -1,8 +1,9 @@
 """An Inspect task that the user named, and passes over it that Inspect itself runs."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import wraps
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 from inspect_ai import Task, eval_set, list_tasks
 from inspect_ai.dataset import MemoryDataset, Sample
-from inspect_ai.log import read_eval_log
+from inspect_ai.log import read_eval_log, read_eval_log_sample_summaries
 from inspect_ai.model import Model, get_model
 from inspect_ai.scorer import Scorer
 from inspect_ai.util import registry_info, span
@@ -43,7 +44,7 @@ class NamedTask:
                 [info.name for info in list_tasks([name.spec])] if name.spec == name.file else []
             )
             tasks = [] if listed[1:] else load_tasks([name.spec], parse_cli_args(options.task_arg))
-        except Exception as error:  # the file may raise anything
+        except (Exception, SystemExit) as error:  # the file may raise anything
             raise InputError(f"{name.spec}: cannot load the task ({_plain(error)}).") from error
         if len(tasks) != 1:
             known = f"; it has {', '.join(listed)}" if listed else ""
@@ -102,6 +103,7 @@ class NamedTask:
         model_args: Mapping[str, Any],
         settings: Mapping[str, Any],
         advance: Advance,
+        redact: bool,
     ) -> Path:
         """Returns the log. If `folder` has an unfinished one, its finished samples are kept."""
         token = loaded_model.set(served)
@@ -111,11 +113,13 @@ class NamedTask:
             loaded_model.reset(token)
         task, dataset = copy(self.task), self.task.dataset
         task.model = None  # the checked model takes the place of any that the task names
+        if task.fail_on_error is None:  # a check counts such samples itself
+            task.fail_on_error = False
         task.dataset = MemoryDataset(list(samples), dataset.name, dataset.location)
         share = 1 / (len(task.scorer) * (task.epochs or 1))
         task.scorer = [_in_span(scorer, lambda: advance(share)) for scorer in task.scorer]
         _drop_unreadable(folder)
-        with closing(served.batcher):
+        with closing(served.batcher), _exit_refused(task.name):
             _, [log] = eval_set(
                 task,
                 str(folder),
@@ -131,10 +135,28 @@ class NamedTask:
                 max_connections=task.config.max_connections or _SAMPLES_AT_ONCE,
                 **settings,
             )
-        if log.status != "success":
-            cause = log.error.message.strip().partition("\n")[0] if log.error else log.status
+        path = folder / Path(log.location).name
+        cause = (
+            (log.error.message if log.error else log.status) if log.status != "success" else None
+        )
+        if not cause and not (log.results and log.results.completed_samples):
+            cause = next(
+                filter(None, (s.error for s in read_eval_log_sample_summaries(path))), None
+            )
+        if cause:
+            # An error may quote its question, so a redacted run keeps only its type.
+            cause = re.split(r"[(:\n]" if redact else r"\n", cause.strip())[0]
             raise RefgraftError(f"Inspect could not finish {task.name}: {cause}")
-        return folder / Path(log.location).name
+        return path
+
+
+@contextmanager
+def _exit_refused(name: str) -> Iterator[None]:
+    """Otherwise a task's own `sys.exit()` would end the command with the status of a pass."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RefgraftError(f"{name} ended the process while it ran.") from error
 
 
 def _in_span(scorer: Scorer, count: Callable[[], None]) -> Scorer:
@@ -159,7 +181,7 @@ def _drop_unreadable(folder: Path) -> None:
             path.unlink()
 
 
-def _plain(error: Exception) -> str:
+def _plain(error: BaseException) -> str:
     """Inspect's own messages carry markup."""
     if type(error).__name__ != "PrerequisiteError":
         return described(error)

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _INSPECT_NAME = re.compile(r".*\.eval|\d{4}-\d\d-\d\dT\d\d[:-]\d\d[:-]\d\d.*\.json")
 _MOST_LISTED = 10
+_OF_A_RUN = ("report.html", ".unfinished")
 # A renamed log is known by the keys of its first row, as `column_key` spells them.
 _INSPECT_SAMPLE = {"epoch", "input", "target", "messages"}
 _INSPECT_HEADER = {"eval", "plan", "status"}
@@ -29,9 +31,10 @@ def logs_named(source: str | Path) -> list[Path]:
     """The log that `source` is, or each evaluation's log in it. [] if it is something else."""
     path = Path(source)
     if os.path.isdir(source):  # noqa: PTH112 (Path raises on a name that is too long)
-        # lm-eval makes a folder for each model.
-        paths = [*path.glob("[!.]*"), *path.glob("[!.]*/samples_*")]
-        return _newest([file for file in sorted(paths) if _reader_by_name(file)])
+        files = sorted(_files_under(path))
+        if not any(map(_reader_by_name, files)):  # such as a dataset's folder
+            return []
+        return _newest([file for file in files if _reader_by_name(file) or _is_renamed_log(file)])
     if not os.path.isfile(source):  # noqa: PTH113
         return []
     if _reader_by_name(path):
@@ -40,6 +43,20 @@ def logs_named(source: str | Path) -> list[Path]:
     if keys >= _LM_EVAL_RESULTS and RESULTS_NAME.fullmatch(path.name):
         return lm_eval_log.samples_of(path)
     return [path] if keys else []
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Without hidden ones, and without the runs that were written among them."""
+    for path in folder.glob("[!.]*"):
+        if not path.is_dir():
+            yield path
+        elif not path.is_symlink() and not any((path / name).exists() for name in _OF_A_RUN):
+            yield from _files_under(path)
+
+
+def _is_renamed_log(path: Path) -> bool:
+    keys = _log_keys(path)
+    return keys >= _INSPECT_HEADER or keys >= _LM_EVAL_SAMPLE
 
 
 def only_log(source: str | Path) -> Path | None:
@@ -92,7 +109,8 @@ def _newest(paths: list[Path]) -> list[Path]:
         return paths
     runs = list(map(_run_of, paths))
     if (plain := [run for run in runs if not run.is_edited]) and len(plain) < len(runs):
-        log.warning("Passing over logs made with a graft or steering (%d).", len(runs) - len(plain))
+        edited = ", ".join(run.path.name for run in runs if run.is_edited)
+        log.warning("Passing over logs made with a graft or steering: %s.", edited)
     alike: dict[str, list[Run]] = defaultdict(list)
     for run in plain or runs:
         alike[run.identity].append(run)

@@ -71,6 +71,8 @@ def run_of(path: Path) -> Run:
     header = load(path, header_only=True)
     spec = header.eval
     identity = [spec.task, spec.task_args, header.plan.model_dump(), spec.model, spec.model_args]
+    selection = spec.config.model_dump(include={"limit", "sample_id", "epochs"})
+    identity += [spec.task_file, spec.model_generate_config.model_dump(), selection]
     return Run(
         path=path,
         task=spec.task,

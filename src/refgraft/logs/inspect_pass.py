@@ -119,6 +119,7 @@ class Pass:
                 for item in with_useful_subjects(kept)
             ),
             scoring=replace(scoring, description=described),
+            errored=len(self.samples) - len(scored),
             warnings=(*warnings, *self._warnings([run.score or 0 for run in scored.values()])),
         )
 

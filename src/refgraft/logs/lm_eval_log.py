@@ -109,6 +109,8 @@ class _Config(BaseModel):
     model: str = ""
     model_args: str | dict[str, Any] | None = None
     model_dtype: str | None = None
+    limit: float | None = None
+    gen_kwargs: Any = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -129,6 +131,7 @@ class _Results(BaseModel):
     system_instruction: str | None = None
     chat_template: Any = None
     fewshot_as_multiturn: bool | None = None
+    sizes: dict[str, dict[str, Any]] = Field(default={}, validation_alias="n-samples")
 
     def naming(self, task: str) -> tuple[str, ...]:
         """The task, and the flags that shaped its prompts."""
@@ -148,7 +151,8 @@ def run_of(path: Path) -> Run:
     task, time = _name_and_time(path)
     results = _results(path) or _Results()
     config, stated = results.config, results.configs.get(task, _Task())
-    identity = [str(path.parent), task, config.model, config.arguments, stated.model_dump()]
+    settings = [results.naming(task), config.limit, config.gen_kwargs, stated.model_dump()]
+    identity = [str(path.parent), config.model, config.arguments, *settings]
     return Run(
         path=path,
         task=task,
@@ -194,6 +198,10 @@ def read(path: Path) -> Log:
     name, results = _name_and_time(path)[0], _results(path)
     config = (results or _Results()).config
     samples, has_other_filters = load(path)
+    asked = results.sizes.get(name, {}).get("effective") if results else None
+    # With --samples, lm-eval counts the docs that it did not ask too.
+    if isinstance(asked, int) and len(samples) < asked and _are_the_first(samples):
+        raise InputError(f"{path}: holds {len(samples):,} of the {asked:,} samples that were run.")
     questions, first = questions_of(path, samples), samples[0]
     if str(questions[0].prompt).startswith(('[{"role"', '["[{')):
         raise PromptsUnknown(f"{path}: its prompts were sent to a chat API, not supported yet")
@@ -222,6 +230,10 @@ def read(path: Path) -> Log:
         obstacle=_obstacle(config, samples),
         warnings=tuple(warnings),
     )
+
+
+def _are_the_first(samples: Sequence[LoggedDoc]) -> bool:
+    return {sample.doc_id for sample in samples} == set(range(len(samples)))
 
 
 def _name_and_time(path: Path) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from refgraft._util.masking import masked
 from refgraft.data.evaluation import Item, Logged, LoggedModel, Origin, Rule, Scoring
 from refgraft.data.metadata import Metadata
 from refgraft.data.readers.files import text_lines
@@ -93,7 +94,7 @@ def give_the_task(words: Sequence[str]) -> str:
     name, *arguments = words
     if not task_named(name):
         name = INSTALLED + name if "/" in name else f"FILE.py@{name}"
-    return f"check the task itself, with --task {shlex.join([name, *arguments])}"
+    return f"check the task itself, with --task {shlex.join(masked([name, *arguments]))}"
 
 
 def opens_a_thought(reply: str) -> bool:

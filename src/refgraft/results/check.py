@@ -22,7 +22,7 @@ _STEP_PHRASES = {
     "fine_tuned": "fine-tuning",
 }
 Cause = Literal["format", "latent"]
-Failure = Literal["wrong_answer", "unreadable", "cut_off", "incoherent", "partial_credit"]
+Failure = Literal["wrong_answer", "unreadable", "cut_off", "incoherent", "partial_credit", "error"]
 
 
 class EvaluationRecord(Record):
@@ -131,7 +131,7 @@ class Step(Record):
     credited: float  # its score, less what it gained without the question
     counted: bool  # whether it used the question, and did better than the steps before it
     seconds: float
-    has_format_help: bool = False
+    format_help: FormatHelp = NO_HELP
     unread: float = 0.0  # the share of its replies from which the scorer could read no answer
 
 
@@ -186,9 +186,9 @@ class CheckResult(Outcome):
     at_least: float
     chance: float
     steps: list[Step] = []  # in the order tried
-    format_help: FormatHelp = NO_HELP  # of the format step
     cause: Cause | None = None  # None unless the score is understated
     explanation: str | None = None  # the cause, in a sentence or two
+    errors: dict[str, int] = {}  # by condition, the samples that a harness gave no score
     failures: dict[Failure, int] = {}  # the questions that the best step still gets wrong
     lift: float | None = None  # the credited score less the evaluation's, if a step beat guessing
     lift_interval: Interval | None = None
@@ -225,14 +225,13 @@ class CheckResult(Outcome):
         return [fold.kind for fold in self.elicitation.folds] if self.elicitation else []
 
     def redacted(self) -> Self:
-        """A prefill may have been taken from a reply, and a command may list the questions' ids."""
-        prefill, command = self.format_help.prefill and "(redacted)", self.next_step
-        return self.model_copy(
-            update={
-                "format_help": replace(self.format_help, prefill=prefill),
-                "next_step": None if command and "--sample-id" in command.command else command,
-            }
-        )
+        """A prefill may come from a reply. A harness's command may hold ids or a system message."""
+        steps, command = [], self.next_step
+        for step in self.steps:
+            hidden = replace(step.format_help, prefill=step.format_help.prefill and "(redacted)")
+            steps.append(step.model_copy(update={"format_help": hidden}))
+        is_ours = command and command.command.startswith(("refgraft ", "inspect view "))
+        return self.model_copy(update={"steps": steps, "next_step": command if is_ours else None})
 
     def headline_figures(self) -> dict[str, Figure]:
         return {

@@ -1,7 +1,7 @@
 """From a check's samples to its result, and whether they agree with the evaluation's log."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -70,8 +70,7 @@ class Observed:
     is_unusual: bool
     folds: list[FoldRecord]
     fine_tuning_folds: Sequence[FoldRecord] = ()
-    format_help: FormatHelp = NO_HELP
-    helped: Collection[str] = ()  # the conditions that had it
+    format_help: Mapping[str, FormatHelp] = field(default_factory=dict)  # by condition
     step_seconds: Mapping[str, float] = field(default_factory=dict)  # by condition
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     failures: Mapping[str, str] = field(default_factory=dict)  # each failed method's error
@@ -112,9 +111,9 @@ def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
         at_least=at_least(table),
         chance=table.chance,
         steps=list(_steps(table, observed)),
-        format_help=observed.format_help,
         cause=cause,
         explanation=cause and check_verdict.explanation_of(table, cause, signs),
+        errors=table.errors,
         failures=_failures(table),
         **_lift_figures(table),
         margin=observed.margin,
@@ -145,7 +144,7 @@ def _lift_figures(table: ScoreTable) -> dict[str, Any]:
 def _steps(table: ScoreTable, observed: Observed) -> Iterator[Step]:
     methods = " or ".join(dict.fromkeys("graft" if is_graft(m) else m for m in table.methods))
     # The swapped questions were asked with whatever help the fitted steps had.
-    before_fitting = "formatted" if "elicited" in observed.helped else "reproduced"
+    before_fitting = "formatted" if observed.format_help.get("elicited") else "reproduced"
 
     def step(condition: str, credited: float, counted: bool) -> Step:
         answers = [sample.conditions[condition] for sample in table.samples]
@@ -159,7 +158,7 @@ def _steps(table: ScoreTable, observed: Observed) -> Iterator[Step]:
             question_hidden=table.score_if_run(control),
             credited=credited,
             counted=counted,
-            has_format_help=condition in observed.helped,
+            format_help=observed.format_help.get(condition, NO_HELP),
             seconds=observed.step_seconds.get(condition, 0.0),
             unread=fmean(map(_is_unread, answers)),
         )
@@ -177,12 +176,15 @@ def _scorers_mark(answer: Answer) -> float:
 
 
 def _is_unread(answer: Answer) -> bool:
-    return bool(answer.reply and (answer.reply.is_lenient or not answer.reply.parsed))
+    reply = None if answer.errored else answer.reply
+    return bool(reply and (reply.is_lenient or not reply.parsed))
 
 
 def _failures(table: ScoreTable) -> dict[Failure, int]:
     def kind(answer: Answer) -> Failure:
         reply = answer.reply
+        if answer.errored:
+            return "error"
         if reply and reply.flaw:
             return "incoherent"
         if answer.credit:
@@ -263,6 +265,9 @@ def _learnt_the_key(lift: Lift) -> bool:
 def _warnings(table: ScoreTable, observed: Observed) -> Iterator[RunWarning]:
     for method, error in observed.failures.items():
         yield RunWarning("method_failed", f"{method} failed: {error}")
+    if errors := {name: count for name, count in table.errors.items() if name != "reproduced"}:
+        counts = ", ".join(f"{count:,} in `{name}`" for name, count in errors.items())
+        yield RunWarning("samples_errored", f"Some samples errored or got no score: {counts}.")
     unswapped = sum("elicited_swapped" not in sample.conditions for sample in table.samples)
     if observed.folds and unswapped:
         yield RunWarning(

@@ -63,6 +63,13 @@ def doubt_about(table: ScoreTable, reproduction: Reproduction | None) -> str | N
             f"{percent(reproduction.same_answers)} of the questions. The model, its adapter, "
             "its dtype or its chat template may differ from those of the log."
         )
+    for condition, count in table.errors.items():
+        total = len(table.samples) + (table.left_out if condition == "reproduced" else 0)
+        if count > MOST_UNSCORED * total:
+            return (
+                f"In the pass `{condition}`, {count:,} of the {total:,} samples errored or got no "
+                "score. That pass's log has the errors."
+            )
     if (distinct := len(table.clusters)) < FEWEST_QUESTIONS:
         return f"A verdict needs {FEWEST_QUESTIONS} independent questions, not {distinct}."
     unscored = fmean(map(_is_unscored, table.samples))

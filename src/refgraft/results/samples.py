@@ -32,6 +32,7 @@ class Answer(Record):
     correct: bool
     reply: Reply | None = None
     credit: float | None = None  # a score between 0 and 1: partial credit, or a mean over epochs
+    errored: bool = False  # a harness gave it no score
 
     @property
     def coherently_correct(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import fields
 from itertools import chain
 from pathlib import Path
 
+from refgraft._util.masking import masked
 from refgraft.engine.sources import Source
 from refgraft.options.flags import Flags, spelled
 from refgraft.options.inputs import Inputs, TaskOptions
@@ -38,7 +39,7 @@ def next_step(request: Request, result: CheckResult) -> NextStep | None:
         words = ["inspect", "view", "--log-dir", str(request.out / LOGS)]
     else:
         return None
-    return NextStep(purpose=purpose, command=shlex.join(words))
+    return NextStep(purpose=purpose, command=shlex.join(masked(words, checking.redact)))
 
 
 def check_command(request: Request, out: Path) -> str:
@@ -46,6 +47,7 @@ def check_command(request: Request, out: Path) -> str:
     model = request.model if isinstance(request.model, str) else request.model_name
     groups = sorted(request.flags, key=lambda group: not isinstance(group, Inputs))
     words = [*filter(None, [model]), *(word for group in groups for word in _words(group))]
+    words = masked(words, request[Checking].redact)
     return shlex.join(["refgraft", "check", *words, "--out", str(out)])
 
 
@@ -86,12 +88,12 @@ def _repeat_in_harness(request: Request, result: CheckResult) -> NextStep | None
         purpose += ", one fold at a time"
     if evaluation.origin == "inspect":
         commands = [_in_inspect(request, *run) for run in runs]
-    elif evaluation.origin == "lm-eval" and all(_suits_lm_eval(*run) for run in runs):
+    elif evaluation.origin == "lm-eval" and all(_suits_lm_eval(request, *run) for run in runs):
         commands = [_in_lm_eval(request, *run) for run in runs]
         purpose += "; a task of your own needs its --include_path too"
     else:
         return None
-    return NextStep(purpose=purpose, command=" && ".join(map(shlex.join, commands)))
+    return NextStep(purpose=purpose, command=" && ".join(map(shlex.join, map(masked, commands))))
 
 
 def _model_arguments(request: Request, adapters: Sequence[str]) -> list[str]:
@@ -122,9 +124,10 @@ def _in_inspect(request: Request, adapters: Sequence[str], ids: Sequence[str]) -
     return ["inspect", "eval", *evaluation.task, "--model", model, *chain.from_iterable(flags)]
 
 
-def _suits_lm_eval(adapters: Sequence[str], ids: Sequence[str]) -> bool:
-    """Its model arguments hold no list, and it numbers questions anew if it skips any."""
-    return len(adapters) <= 1 and {*ids} == set(map(str, range(len(ids))))
+def _suits_lm_eval(request: Request, adapters: Sequence[str], ids: Sequence[str]) -> bool:
+    """A comma would start another model argument, and skipped questions renumber the rest."""
+    has_comma = "," in "".join([request.model_name, *_model_arguments(request, adapters)])
+    return not has_comma and {*ids} == set(map(str, range(len(ids))))
 
 
 def _in_lm_eval(request: Request, adapters: Sequence[str], ids: Sequence[str]) -> list[str]:

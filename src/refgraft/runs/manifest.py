@@ -12,6 +12,7 @@ from refgraft.results.kinds import RESULT
 from refgraft.results.records import Record
 
 GRAFT, SAMPLES, PAGE = "graft.safetensors", "samples.jsonl", "report.html"
+FOLDS = "folds"  # the folder of each fold's graft or adapter
 LOGS = "logs"  # the folder of an Inspect task's passes
 ADAPTER_CONFIG = ADAPTER_FILES[0]
 RUN_FILES = (RESULT, GRAFT, SAMPLES, PAGE)

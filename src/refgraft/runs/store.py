@@ -30,6 +30,7 @@ from refgraft.results.records import Record
 from refgraft.runs.identity import Identity
 from refgraft.runs.manifest import (
     ADAPTER_CONFIG,
+    FOLDS,
     GRAFT,
     FileName,
     Manifest,
@@ -56,7 +57,7 @@ class SavedCheckpoints(Checkpoints):
 
     def write(self, name: str, content: Callable[[], bytes]) -> None:
         saved = content()
-        write_atomically(self.folder / name, sha256(saved).digest() + saved)
+        write_atomically(self.folder / name, sha256(saved).digest() + saved, is_private=True)
 
     def within(self, stage: str) -> "SavedCheckpoints":
         return SavedCheckpoints(self.folder / stage)
@@ -217,7 +218,8 @@ class Store:
         staged = {name: content for name, content in files.items() if name != self._marker}
         staged[self._marker] = with_manifest(files[self._marker], manifest)
         for name, content in staged.items():
-            write_atomically(self._work / _STAGED / name, content)
+            opens_a_lock = Path(name).name == GRAFT or FOLDS in Path(name).parts
+            write_atomically(self._work / _STAGED / name, content, is_private=opens_a_lock)
         hashes = {name: sha256(content).hexdigest() for name, content in staged.items()}
         commit = _Commit(identity=self._identity, files=hashes, old_files=old_files)
         write_atomically(self._work / _COMMIT, commit.model_dump_json())

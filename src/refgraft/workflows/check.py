@@ -6,7 +6,7 @@ from time import perf_counter
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import expect, whole_job
-from refgraft.data.evaluation import Scoring
+from refgraft.data.evaluation import NO_HELP, Scoring
 from refgraft.engine.loading import Loader
 from refgraft.options.settings import Settings
 from refgraft.results.check import CheckSeconds, EvaluationRecord
@@ -103,7 +103,7 @@ def _baseline(
             return answers, {}
         # A trusted model has no use for another as its reference.
         usable = [[one for one in fold if one.reference.kind != "model"] for fold in references]
-        helped = evaluator.helped(steps.format_help) if "elicited" in steps.helped else evaluator
+        helped = evaluator.helped(steps.format_help.get("elicited", NO_HELP))
         folds = fit_folds(helped, plan, folded, plain, checkpoints)
         elicited = graft(helped, plan, folded, folds, usable, checkpoints)
     failures = elicited.failures if elicited else {}
@@ -140,7 +140,6 @@ def _observed(
         folds=steps.grafted.folds if steps.grafted else [],
         fine_tuning_folds=steps.fine_tuned.folds if steps.fine_tuned else [],
         format_help=steps.format_help,
-        helped=steps.helped,
         step_seconds={"reproduced": seconds.read, **steps.seconds},
         can_swap=steps.can_swap,
         margin=plan.options.margin,

@@ -21,6 +21,7 @@ from refgraft.results.check import FITTED, FoldRecord
 from refgraft.results.comparison import BASELINE
 from refgraft.results.samples import Answer
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
+from refgraft.runs.manifest import FOLDS
 from refgraft.runs.plan import band_of
 from refgraft.workflows.eliciting import FoldOutcome, FoldPlan, score_best_method
 from refgraft.workflows.reproducing import CheckAnswers, PlainPass, early_exit_marks, score_table
@@ -220,9 +221,9 @@ def _elicited(
             axis = with_fit_questions(graft.axis, [pairs[row] for row in fold.fit])
             graft = replace(graft, axis=replace(axis, is_plain=False))
             grafts.append(graft)
-            files[file := f"folds/fold-{number}.safetensors"] = graft.to_bytes()
+            files[file := f"{FOLDS}/fold-{number}.safetensors"] = graft.to_bytes()
         elif adapter := outcome.adapters.get(name):
-            file = f"folds/adapter-{number}"
+            file = f"{FOLDS}/adapter-{number}"
             files |= {f"{file}/{part}": content for part, content in adapter.items()}
         is_other = name in other_methods or step == "fine_tuned"
         records.append(

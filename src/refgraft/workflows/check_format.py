@@ -17,6 +17,7 @@ from refgraft.evaluation.marking import (
 from refgraft.evaluation.parsing.choices import chosen
 from refgraft.evaluation.parsing.replies import without_thoughts
 from refgraft.options.settings import MOST_NEW_TOKENS, Settings
+from refgraft.results.evidence import ScoreTable
 from refgraft.results.samples import Answer
 from refgraft.runs.check_plan import FoldedEvaluation
 from refgraft.workflows.reproducing import PlainPass
@@ -146,3 +147,14 @@ def asked_again(
         checkpoints=checkpoints.within("formatted"),
     ).values()
     return list((answers | dict(zip(rows, again, strict=True))).values())
+
+
+def help_to_keep(format_help: FormatHelp, table: ScoreTable) -> FormatHelp:
+    """For the fitted steps. More room is of no use to a model that only runs on."""
+    before = "lenient" if table.has("lenient") else "reproduced"
+    if table.beats(before, "formatted"):
+        return NO_HELP
+    both = ((s.conditions[before].reply, s.conditions["formatted"].reply) for s in table.samples)
+    ended = [after.finished for first, after in both if first and after and not first.finished]
+    is_useful = 2 * sum(ended) > len(ended) or table.score("formatted") > table.score(before)
+    return format_help if is_useful else replace(format_help, room=1)

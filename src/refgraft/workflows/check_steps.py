@@ -8,7 +8,7 @@ from time import perf_counter
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import duration, expect
-from refgraft.data.evaluation import NO_HELP, FormatHelp
+from refgraft.data.evaluation import FormatHelp
 from refgraft.engine.lora import check_trainable
 from refgraft.errors import InputError, RunWarning
 from refgraft.evaluation.evaluator import Evaluator
@@ -16,7 +16,7 @@ from refgraft.methods import fine_tuning
 from refgraft.methods.references import tuning
 from refgraft.options.settings import DEFAULT_LABELS
 from refgraft.results.check import FITTED
-from refgraft.results.check_verdict import has_room, is_unexplained
+from refgraft.results.check_verdict import doubt_about, has_room, is_unexplained
 from refgraft.results.evidence import signs_of
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation, fold_count
 from refgraft.workflows import check_eliciting, check_format
@@ -32,8 +32,7 @@ class Steps:
 
     answers: CheckAnswers
     seconds: dict[str, float] = field(default_factory=dict)  # by condition
-    format_help: FormatHelp = NO_HELP
-    helped: tuple[str, ...] = ()  # the conditions that have it
+    format_help: dict[str, FormatHelp] = field(default_factory=dict)  # by condition
     grafted: Elicited | None = None
     fine_tuned: Elicited | None = None
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
@@ -84,7 +83,8 @@ def take_steps(
 
     table = score_table(folded, steps.answers)
     signs = signs_of(table, None, plain.is_unusual)
-    if options.elicit == "always" or is_unexplained(table, signs, options.margin):
+    is_wanted = options.elicit == "always" or is_unexplained(table, signs, options.margin)
+    if is_wanted and not doubt_about(table, reproduced.reproduction):
         _fine_tune(steps, evaluator, plan, folded, folds, checkpoints, swapper)
     return steps
 
@@ -104,17 +104,14 @@ def _help_with_the_format(
         lenient = check_format.leniently_marked(folded, plain, settings, as_run)
     if lenient != as_run:
         steps.answers["lenient"] = lenient
-    steps.format_help = check_format.format_help_for(folded, plain, settings, lenient)
-    if not steps.format_help:
+    if not (format_help := check_format.format_help_for(folded, plain, settings, lenient)):
         return evaluator
-    helped = evaluator.helped(steps.format_help)
     with steps.timing("formatted"):
-        again = check_format.asked_again(helped, folded, plain, checkpoints)
+        again = check_format.asked_again(evaluator.helped(format_help), folded, plain, checkpoints)
         steps.answers["formatted"] = check_format.leniently_marked(folded, plain, settings, again)
-    table = score_table(folded, steps.answers)
-    is_harmful = table.beats("lenient" if table.has("lenient") else "reproduced", "formatted")
-    steps.helped = ("formatted",) if is_harmful else ("formatted", *FITTED)
-    return evaluator if is_harmful else helped
+    kept = check_format.help_to_keep(format_help, score_table(folded, steps.answers))
+    steps.format_help = {"formatted": format_help, **dict.fromkeys(FITTED, kept)}
+    return evaluator.helped(kept)
 
 
 def _fine_tune(

@@ -94,7 +94,8 @@ def score_table(
             folded.tested, items, collect_samples([i.pair for i in items], answers), strict=True
         )
     ]
-    return ScoreTable(samples, shows_order=any(item.options for item in items))
+    shows_order = any(item.options for item in items)
+    return ScoreTable(samples, shows_order=shows_order, left_out=folded.evaluation.errored)
 
 
 def early_exit_marks(

@@ -42,6 +42,8 @@ def run(
 ) -> Output:
     """With `out`, the run resumes from that folder and is written to it."""
     workflow = WORKFLOWS[request.workflow]
+    # A user's marking function may change the directory.
+    folder = None if out is None else Path(out).absolute()
     if out is not None:
         check_destination(Path(out), workflow.marker if if_present == "refuse" else None)
     if Checking in workflow.flags:
@@ -75,10 +77,10 @@ def run(
             return _run_seeds(request, plans, load or Loader(), checkpoints)
         return _run_plan(request, plan, load or Loader(), checkpoints)
 
-    if out is None:
+    if folder is None:
         return work(Checkpoints())
     identity, inputs = Identity.of_run(request, plan.identity), request.named_files()
-    with open_store(Path(out), identity, plan.files, if_present=if_present, inputs=inputs) as store:
+    with open_store(folder, identity, plan.files, if_present=if_present, inputs=inputs) as store:
         output = work(store.checkpoints if plan.can_resume else Checkpoints())
         store.publish(output.files(_redacts(request)))
     return output

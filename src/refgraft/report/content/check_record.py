@@ -25,6 +25,7 @@ _FAILURES: dict[Failure, str] = {
     "cut_off": "Cut off by the token limit",
     "incoherent": "An empty, looping or garbled reply",
     "partial_credit": "Only partial credit",
+    "error": "The harness gave it no score",
 }
 _NOT_TRIED = "Not tried: other prompts, tools or scaffolding, and more than one attempt a question."
 
@@ -95,7 +96,7 @@ def _describe(result: CheckResult, step: Step) -> str:
     if step.condition == "lenient":
         return "Read the answer in replies where the scorer could not. A list is no answer."
     if step.condition == "formatted":
-        format_help = result.format_help
+        format_help = step.format_help
         changes = {
             "decoded greedily": format_help.greedy,
             f"began each reply with “{format_help.prefill.strip()}”": format_help.prefill,
