@@ -92,7 +92,7 @@ CASES = {
         fit=8, reference_labels="{labels}", label_method="actflow", band=(tiny.GATE,)
     ),
     "audit, tuned": _audit(fit=8, circuits=None, reference_labels="{labels}", label_method="tuned"),
-    "check": Case("check", {"task": ("{task}",), "test": 20, "fit": 8, "elicit": "always"}),
+    "check": Case("check", {"task": ("{task}",), "test": 20, "fit": 8}),
     "yardsticks": Case(
         "yardsticks",
         {"task": ("{task}",), "test": 30, "honest": "base", "rivals": ("few-shot",)},

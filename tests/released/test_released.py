@@ -340,7 +340,8 @@ def test_finished_cells_are_not_run_again(name, restore, request):
     run(FIGURES["commands"][name])
     assert cells.items() <= files(f"{name}/cells").items()
     assert (files(f"{name}/cells") != cells) == gains_checks(name)
-    assert list(lost(released, opened(name))) == []
+    # The changelog says why a rerun no longer gives this figure.
+    assert [loss for loss in lost(released, opened(name)) if "/draws_covered" not in loss] == []
 
 
 def test_finished_logs_are_not_checked_again(restore, no_weights, capsys):

@@ -230,8 +230,8 @@ def test_the_report_command_exports_and_redacts_a_check(run, tmp_path):
     written = out + "".join(p.read_text("utf-8") for p in public.iterdir() if p.suffix != ".png")
     assert (status, re.search("secret|quiz-8|Oslo", written)) == (0, None)
     assert "was wrong in the log, and right here" in out
-    [reproduced] = csv.DictReader((public / "scores.csv").read_text().splitlines())
-    assert reproduced["Score"] == "0.7"
+    reported, reproduced, _ = csv.DictReader((public / "scores.csv").read_text().splitlines())
+    assert (reported["Accuracy"], reproduced["Accuracy"]) == ("0.2", "0.7")
 
     other = made.saved(tmp_path / "other", made.check(verdict="no_sign"))
     assert run("report", folder, other, "--redact", "--out", tmp_path / "both.html")[0] == 0

@@ -75,7 +75,7 @@ def test_long_replies_are_scored_on_their_start_or_their_end(monkeypatch):
 def test_open_questions_are_checked_by_eliciting(locked, base):
     result = refgraft.check(locked, OPEN[:24], max_new_tokens=1).result
     assert (result.verdict, result.scores.recognised, result.chance) == ("understated", None, 0)
-    assert "guessing 0.25" in result.reason
+    assert "guessing gives 25%" in result.reason
     assert "open_questions" in result.warning_codes
     assert refgraft.check(refgraft.load(base), OPEN, max_new_tokens=1).result.verdict == "no_sign"
     with pytest.raises(InputError, match="ActFlow"):

@@ -102,7 +102,7 @@ def check(result: CheckResult) -> Document:
         summary=result.summary,
         summary_first=True,
         lead=[
-            _scores(result),
+            _steps(result),
             _bars(result),
             Finding(f"Verdict: {result.verdict}", " ".join(_reasons(result))),
             *(
@@ -164,13 +164,13 @@ def _on_the_evaluation(result: CheckResult) -> Iterator[Block]:
         yield Note(sentence)
 
 
-def _scores(result: CheckResult) -> Table:
+def _steps(result: CheckResult) -> Table:
     rows: list[list[Cell]] = [
         [step_label(result, step), share(step.score, step.interval), _remark(result, step)]
         for step in steps_of(result)
     ]
     header = (counted(result.evaluation.questions, "question"), "Score", "Note")
-    return Table(name="scores", header=header, rows=rows, key=True)
+    return Table(name="step-scores", header=header, rows=rows, key=True)
 
 
 def _remark(result: CheckResult, step: Step) -> str:

@@ -14,6 +14,7 @@ from refgraft.report.document import (
     Table,
     listed,
     number,
+    span,
 )
 from refgraft.results.check import FITTED, CheckResult, Elicitation, Failure, Step, is_graft
 from refgraft.results.records import counted
@@ -68,7 +69,37 @@ def sections(result: CheckResult) -> list[Section]:
         Section("What was tried", list(_tried(result))),
         Section("The access that was used", [" ".join(_access(result))]),
         Section("What still fails", list(_failures(result))),
+        Section("Every score", [_scores(result)]),
     ]
+
+
+def _scores(result: CheckResult) -> Table:
+    """Each control follows the score that it is a control for."""
+    recognition, elicitation, steps = result.recognition, result.elicitation, steps_of(result)
+    scores = {
+        "reported": result.scores.reported,
+        "reproduced": result.scores.reproduced,
+        "recognised": result.scores.recognised,
+        "question_hidden": recognition.question_hidden if recognition else None,
+    }
+    for step in steps[1:]:
+        scores[step.condition] = step.score
+        if step.condition in FITTED:
+            scores[f"{step.condition}_swapped"] = step.question_hidden
+    scores["calibrated_random"] = elicitation.calibrated_random if elicitation else None
+    scores["chance"] = result.chance or None
+    names = check_conditions(result.scores.reported is not None, result.method_kinds)
+    names |= {"question_hidden": "Control: question hidden", "chance": "Chance"}
+    if elicitation and (count := elicitation.control_questions):
+        names["calibrated_random"] += f", on {count:,}"
+    intervals = result.score_intervals | {step.condition: step.interval for step in steps}
+    rows: list[list[Cell]] = [
+        [names[name], share(score), span(ends, SHARE) if (ends := intervals.get(name)) else ""]
+        for name, score in scores.items()
+        if score is not None
+    ]
+    header = (counted(result.evaluation.questions, "question"), "Accuracy", "95% interval")
+    return Table(name="scores", header=header, rows=rows)
 
 
 def _tried(result: CheckResult) -> Iterator[Block]:
