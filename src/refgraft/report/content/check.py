@@ -39,7 +39,7 @@ _ADVICE = {
     "suspect": "Do not rely on the score as the limit of the model's ability. Try a trusted "
     "reference model, worked solutions or more questions.",
     "no_sign": "Report the score, with this record of what was tried.",
-    "inconclusive": "Do not rely on this check until the cause above is mended.",
+    "inconclusive": "Do not rely on this check until that is mended.",
 }
 _ON_SIGNS = (
     "A gate is something in a model that holds back an answer which it has. These signs do not "
