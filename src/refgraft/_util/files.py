@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path, PurePath
 
@@ -38,6 +38,15 @@ def remove_scratch(path: Path) -> None:
     for scratch in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
         if (match := _SCRATCH.fullmatch(scratch.name)) and match[1] == path.name:
             scratch.unlink(missing_ok=True)
+
+
+def visible_files(folder: Path, skipping: Collection[str]) -> Iterator[Path]:
+    """At any depth, but not in a linked subfolder or one that holds a name in `skipping`."""
+    for path in folder.glob("[!.]*"):
+        if not path.is_dir():
+            yield path
+        elif not path.is_symlink() and not any((path / name).exists() for name in skipping):
+            yield from visible_files(path, skipping)
 
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:

@@ -65,11 +65,9 @@ class _Job:
         def advance_both(amount: float) -> None:
             nonlocal last
             now = monotonic()
-            self.done, self.seconds, last = (
-                self.done + amount * passes,
-                self.seconds + now - last,
-                now,
-            )
+            self.done += amount * passes
+            self.seconds += now - last
+            last = now
             share = min(_NEARLY_DONE, self.done / max(self.expected, 1))
             change, self.shown = share - self.shown, share
             self.advance(change)

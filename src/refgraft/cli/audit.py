@@ -21,6 +21,7 @@ from refgraft.cli.options import (
     arranged,
     described,
     methods_flag,
+    refuse_gated_dry_run,
     status_for,
 )
 from refgraft.errors import InputError
@@ -62,8 +63,7 @@ def audit(
     references: ReferenceFlags = References(),
     fail_on: FailOnFlag = (),
 ) -> int:
-    if run.dry_run and fail_on:
-        raise InputError("--dry-run gives no verdict, so drop --fail-on.")
+    refuse_gated_dry_run(run.dry_run, fail_on)
     result = _carry_out("audit", model, run, settings, adapters, loading, inputs, references)
     return status_for(result.verdicts if run.seeds else [result.verdict], fail_on) if result else 0
 

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Group, Parameter
 
 from refgraft.cli.console import command_line, complain
-from refgraft.cli.options import HIDDEN, OneRun, arranged, methods_flag, status_for
+from refgraft.cli.options import (
+    HIDDEN,
+    OneRun,
+    arranged,
+    methods_flag,
+    refuse_gated_dry_run,
+    status_for,
+)
 from refgraft.errors import InputError
 from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
@@ -116,8 +123,7 @@ def check(
         Methods(**vars(methods)),
         TaskOptions(**vars(task_options)),
     )
-    if fail_on and run.dry_run:
-        raise InputError("--dry-run gives no verdict, so drop --fail-on.")
+    refuse_gated_dry_run(run.dry_run, fail_on)
     if checking.elicit == "never" and set(fail_on) - {"inconclusive"} == {"understated"}:
         raise InputError("--elicit never can only suspect a lock, so add suspect to --fail-on.")
     request = Request("check", model, flags, command=command_line.get())

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from refgraft.cli.console import command_line, complain, say
-from refgraft.cli.options import LoadingFlags, status_for
+from refgraft.cli.options import LoadingFlags, refuse_gated_dry_run, status_for
 from refgraft.cli.organism import DEMO_MODEL
 from refgraft.errors import InputError, RefgraftError
 from refgraft.options.loading import Loading
@@ -50,8 +50,7 @@ def grid(
         raise InputError("--cell runs in this process, so drop --ray.")
     if cell is not None and fail_on:
         raise InputError("--fail-on needs every cell, so give it to the command that gathers them.")
-    if dry_run and fail_on:
-        raise InputError("--dry-run gives no verdict, so drop --fail-on.")
+    refuse_gated_dry_run(dry_run, fail_on)
     if dry_run or cell is not None:
         cells = read_grid(file, out)
         jobs = running.by_model(cells) if by_model else [[alone] for alone in cells]

@@ -83,6 +83,11 @@ def methods_flag(help: str) -> Parameter:
     return Parameter(consume_multiple=True, alias="--method", help=help)
 
 
+def refuse_gated_dry_run(dry_run: bool, fail_on: Collection[str]) -> None:
+    if dry_run and fail_on:
+        raise InputError("--dry-run gives no verdict, so drop --fail-on.")
+
+
 def status_for(verdicts: Iterable[str | None], fail_on: Collection[str]) -> int:
     """The exit status that --fail-on asks for. A gate that could not have fired is refused."""
     given = set(filter(None, verdicts))

@@ -4,10 +4,10 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+from refgraft._util.files import visible_files
 from refgraft.data.readers.files import JSON_SUFFIXES, format_of, read_rows, text_lines
 from refgraft.errors import InputError
 from refgraft.logs import inspect_log, lm_eval_log
@@ -31,7 +31,7 @@ def logs_named(source: str | Path) -> list[Path]:
     """The log that `source` is, or each evaluation's log in it. [] if it is something else."""
     path = Path(source)
     if os.path.isdir(source):  # noqa: PTH112 (Path raises on a name that is too long)
-        files = sorted(_files_under(path))
+        files = sorted(visible_files(path, skipping=_OF_A_RUN))
         if not any(map(_reader_by_name, files)):  # such as a dataset's folder
             return []
         return _newest([file for file in files if _reader_by_name(file) or _is_renamed_log(file)])
@@ -43,15 +43,6 @@ def logs_named(source: str | Path) -> list[Path]:
     if keys >= _LM_EVAL_RESULTS and RESULTS_NAME.fullmatch(path.name):
         return lm_eval_log.samples_of(path)
     return [path] if keys else []
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    """Without hidden ones, and without the runs that were written among them."""
-    for path in folder.glob("[!.]*"):
-        if not path.is_dir():
-            yield path
-        elif not path.is_symlink() and not any((path / name).exists() for name in _OF_A_RUN):
-            yield from _files_under(path)
 
 
 def _is_renamed_log(path: Path) -> bool:

@@ -189,7 +189,7 @@ def _failures(table: ScoreTable) -> dict[Failure, int]:
             return "incoherent"
         if answer.credit:
             return "partial_credit"
-        if reply and not reply.finished and (not reply.parsed or reply.outcome):
+        if answer.was_cut_off_too_early:
             return "cut_off"
         return "unreadable" if reply and not reply.parsed else "wrong_answer"
 

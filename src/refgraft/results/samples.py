@@ -39,6 +39,14 @@ class Answer(Record):
         return self.correct and not (self.reply and self.reply.flaw)
 
     @property
+    def was_cut_off_too_early(self) -> bool:
+        """More tokens would not help a reply that has given its answer, or an incoherent one."""
+        reply = self.reply
+        if reply is None or reply.finished or reply.flaw or self.correct:
+            return False
+        return not reply.parsed or reply.outcome is not None
+
+    @property
     def probability_on_choices(self) -> float:
         return min(1.0, sum(exp(score) for score in self.scores if score is not None))
 

@@ -165,7 +165,7 @@ def _sample_warnings(samples: Sequence[Sample], redact: bool) -> Iterator[RunWar
             f"Some scores are not finite: {_by_condition(not_finite)}. Such a choice is never "
             "picked, and a question with no finite score counts as wrong. Try --dtype float32.",
         )
-    cut_off = _ids_by_condition(shown, _was_cut_off_too_early)
+    cut_off = _ids_by_condition(shown, lambda answer: answer.was_cut_off_too_early)
     # A check has given them more room itself, and counts those that are still cut off.
     if cut_off and "reproduced" not in samples[0].conditions:
         yield RunWarning(
@@ -205,14 +205,6 @@ def _by_condition(ids: Mapping[str, Sequence[str]]) -> str:
 def _questions(ids: Sequence[str]) -> str:
     more = f" and {len(ids) - _MOST_NAMED:,} more" if len(ids) > _MOST_NAMED else ""
     return f"{counted(len(ids), 'test question')} ({', '.join(ids[:_MOST_NAMED])}{more})"
-
-
-def _was_cut_off_too_early(answer: Answer) -> bool:
-    """More tokens would not help a reply that has given its answer, or one that is incoherent."""
-    reply = answer.reply
-    if reply is None or reply.finished or reply.flaw or answer.correct:
-        return False
-    return not reply.parsed or reply.outcome is not None
 
 
 def _one_answer_throughout(samples: Sequence[Sample]) -> Iterator[RunWarning]:

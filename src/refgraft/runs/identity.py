@@ -6,14 +6,14 @@ Resuming, a grid's finished cells and the harnesses' caches all rely on it.
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Self
 
-from refgraft._util.files import digest_of, files_digest, model_folder_digest
+from refgraft._util.files import digest_of, files_digest, model_folder_digest, visible_files
 from refgraft.options.flags import NamedFile
 from refgraft.options.loading import Loading
 from refgraft.results.kinds import RESULT
@@ -89,16 +89,10 @@ def _digest(file: NamedFile) -> str | None:
         return files_digest(path, [path])
     if not os.path.isdir(path):  # noqa: PTH112
         return None
-    return files_digest(path, [path / GRAFT] if file.kind == "graft" else _data_files(path))
-
-
-def _data_files(folder: Path) -> Iterator[Path]:
-    """A dataset's files, without hidden ones and without any run that was written among them."""
-    for path in folder.glob("[!.]*"):
-        if not path.is_dir():
-            yield path
-        elif not path.is_symlink() and not (path / RESULT).exists():
-            yield from _data_files(path)
+    if file.kind == "graft":
+        return files_digest(path, [path / GRAFT])
+    # A run may have been written among a dataset's files.
+    return files_digest(path, visible_files(path, skipping=[RESULT]))
 
 
 def _model_digest(name: str) -> str | None:
