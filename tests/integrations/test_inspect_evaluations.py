@@ -11,10 +11,10 @@ import pytest
 
 from refgraft import InputError, Message
 from refgraft.evaluation.harness import generator_for_evaluation
+from refgraft.logs.finding import logs_named
 from refgraft.logs.inspect_pass import Pass
 from refgraft.options.inputs import Inputs
 from refgraft.options.settings import Settings
-from refgraft.runs.evaluations import logs_named
 from refgraft.sources import load_pairs
 from tests import tiny
 

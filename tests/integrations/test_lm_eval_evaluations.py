@@ -8,9 +8,9 @@ import peft
 import pytest
 
 from refgraft import InputError
+from refgraft.logs.finding import logs_named
 from refgraft.logs.rules import _exact_match
 from refgraft.options.inputs import Inputs
-from refgraft.runs.evaluations import logs_named
 from refgraft.sources import load_pairs
 from tests import tiny
 

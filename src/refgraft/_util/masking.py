@@ -1,7 +1,11 @@
-"""Keep secrets out of the commands that a result records or suggests."""
+"""Keep secrets and under `--redact` any text, out of commands, logs and errors."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from refgraft.errors import InputError, RefgraftError, first_line
 
 MASK = "REDACTED"
 _SECRET = re.compile(
@@ -9,6 +13,8 @@ _SECRET = re.compile(
     r"|((hf|api|auth|access|bearer|session|github|hub)[_-]?)?token"
 )
 _TAKES_TEXT = ("-T", "--task-arg")
+_SHORTEST_SECRET = 4  # characters; a shorter one would be found in any text
+_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)|(?<=-T )(\w+=)\S+""", re.DOTALL)
 
 
 def masked(words: Iterable[str], redact: bool = False) -> list[str]:
@@ -22,3 +28,45 @@ def masked(words: Iterable[str], redact: bool = False) -> list[str]:
         is_hidden = equals and (is_secret or (redact and is_task_argument))
         shown.append(f"{flag}{name}={MASK}" if is_hidden else word)
     return shown
+
+
+def secrets_in(arguments: Mapping[str, Any]) -> set[str]:
+    values = (value for name, value in arguments.items() if _SECRET.fullmatch(name))
+    return {value for value in values if isinstance(value, str) and len(value) >= _SHORTEST_SECRET}
+
+
+def without_secrets(value: Any, secrets: Collection[str]) -> Any:
+    """A text, or any JSON value, with these masked wherever they stand."""
+    if isinstance(value, dict):
+        return {key: without_secrets(inner, secrets) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(inner, secrets) for inner in value]
+    for secret in secrets if isinstance(value, str) else ():
+        value = value.replace(secret, MASK)
+    return value
+
+
+@contextmanager
+def discreet_errors(secrets: Collection[str], redact: bool) -> Iterator[None]:
+    """Errors lose these secrets. With `redact`, they also lose whatever might quote a question."""
+    try:
+        yield
+    except Exception as error:
+        message = without_secrets(_without_text(error) if redact else str(error), secrets)
+        if message == str(error):
+            raise
+        raise (InputError if isinstance(error, InputError) else RefgraftError)(message) from None
+
+
+def _without_text(error: Exception) -> str:
+    """We quote a user's text, and repeat another library's message. Both go."""
+    if isinstance(error, OSError) and error.errno:
+        return str(error)
+    if not isinstance(error, RefgraftError):
+        return f"The run failed with {type(error).__name__}; --redact hides its message."
+    message, cause = str(error), error.__cause__
+    while cause:
+        if str(cause) and not isinstance(cause, RefgraftError):
+            message = message.replace(first_line(cause), MASK)
+        cause = cause.__cause__
+    return _QUOTED.sub(lambda match: (match[1] or "") + MASK, message)

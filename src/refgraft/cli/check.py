@@ -25,6 +25,7 @@ from refgraft.options.references import Methods, ReferencesOrAnswers
 from refgraft.options.settings import Checking, CheckVerdict
 
 if TYPE_CHECKING:
+    from refgraft.logs.finding import PassedOver
     from refgraft.runs.request import Request
 
 log = logging.getLogger(__name__)
@@ -35,15 +36,15 @@ _FIRST = Group.create_ordered(
 )
 _RUN, _TASKS, _QUESTIONS, _METHOD, _MODEL, _REFERENCES = map(
     Group.create_ordered,
-    ("Run", "Inspect tasks", "Question files", "Method", "Model", "References"),
+    ("Run", "Harnesses' tasks", "Question files", "Method", "Model", "References"),
 )
 
 
 @arranged(
     task=Parameter(
         group=_FIRST,
-        help="An Inspect or lm-eval log, a folder of logs, an Inspect task (FILE.py@TASK), or a "
-        "file of questions with their answers.",
+        help="An Inspect or lm-eval log, a folder of logs, a task (FILE.py@TASK or "
+        "lm-eval:NAME), or a file of questions with their answers.",
     ),
     pairs=Parameter(help="Exact prompts with their answers, as JSON Lines or CSV."),
     conditions=Parameter(help="A TOML file with your own system message and question template."),
@@ -54,9 +55,7 @@ _RUN, _TASKS, _QUESTIONS, _METHOD, _MODEL, _REFERENCES = map(
 class _Inputs(Inputs): ...
 
 
-@arranged(
-    out=Parameter(group=_FIRST, help="The folder to write. Several logs each get one inside it.")
-)
+@arranged(out=Parameter(group=_FIRST, help="The folder to write. Several logs get an index there."))
 class _Run(OneRun): ...
 
 
@@ -127,7 +126,7 @@ def check(
     if checking.elicit == "never" and set(fail_on) - {"inconclusive"} == {"understated"}:
         raise InputError("--elicit never can only suspect a lock, so add suspect to --fail-on.")
     request = Request("check", model, flags, command=command_line.get())
-    logs = _logs_of(request[Inputs])
+    logs, passed_over = _logs_of(request[Inputs])
     singles = [request.changing(Inputs, task=(str(path),)) for path in logs] or [request]
     if expected is not None:
         _for_each(singles, partial(_advise, expected=expected, is_named=len(singles) > 1))
@@ -139,18 +138,28 @@ def check(
     from refgraft.cli.checks import check_each, check_one
 
     if len(logs) > 1:
-        verdicts = check_each(request, logs, run.out, run.if_present)
+        index = check_each(request, logs, passed_over, run.out, run.if_present)
+        # The correction guards against false alarms, and must not open a gate.
+        verdicts = [verdict for row in index.rows for verdict in (row.verdict, row.alone)]
     else:
         verdicts = [check_one(request, run.out, run.if_present).verdict]
-    return status_for(verdicts, fail_on) or (REFUSED if None in verdicts else 0)
+    if status := status_for(verdicts, fail_on):
+        return status
+    if fail_on and (skipped := [log for log in passed_over if not log.is_superseded]):
+        path, reason, _ = skipped[0]
+        raise InputError(f"--fail-on cannot pass, since {path} was not checked: {reason}.")
+    return REFUSED if len(logs) > 1 and len(index.rows) < len(logs) else 0
 
 
-def _logs_of(inputs: Inputs) -> list[Path]:
+def _logs_of(inputs: Inputs) -> "tuple[list[Path], list[PassedOver]]":
     """Empty unless every --task is a log, or a folder of logs."""
-    from refgraft.runs.evaluations import logs_named
+    from refgraft.logs.finding import search
 
-    named = [logs_named(source) for source in inputs.task]
-    return list(dict.fromkeys(path for paths in named for path in paths)) if all(named) else []
+    named = [search(source) for source in inputs.task]
+    if not all(found.logs for found in named):
+        return [], []
+    logs = list(dict.fromkeys(path for found in named for path in found.logs))
+    return logs, [log for found in named for log in found.passed_over if log.path not in logs]
 
 
 def _for_each(requests: "list[Request]", work: "Callable[[Request], None]") -> bool:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,17 +14,21 @@ from rich.console import Console
 from refgraft._util.files import digest_of
 from refgraft.cli.console import complain, say
 from refgraft.errors import InputError, RefgraftError
+from refgraft.logs.finding import PassedOver
+from refgraft.options.flags import split_task
 from refgraft.options.inputs import Inputs
-from refgraft.options.settings import CheckVerdict
 from refgraft.report.terminal import show
 from refgraft.results.check import CheckResult
+from refgraft.results.index import IndexResult, Unchecked
 from refgraft.results.kinds import RESULT, read_result
 from refgraft.runs.cells import is_up_to_date
 from refgraft.runs.commands import check_command, is_same_command
 from refgraft.runs.evaluations import with_evaluation
-from refgraft.runs.manifest import PAGE, read_manifest
+from refgraft.runs.identity import Identity
+from refgraft.runs.manifest import PAGE, SUMMARY_FILES, read_manifest
+from refgraft.runs.output import Output
 from refgraft.runs.request import Request
-from refgraft.runs.store import UNFINISHED, IfPresent, check_destination
+from refgraft.runs.store import UNFINISHED, IfPresent, check_destination, open_store
 from refgraft.workflows import running
 
 if TYPE_CHECKING:
@@ -43,44 +48,61 @@ def check_one(
 
 
 def check_each(
-    request: Request, logs: Sequence[Path], out: Path, if_present: IfPresent
-) -> list[CheckVerdict | None]:
-    """Each log's verdict, or None for one that was refused."""
+    request: Request,
+    logs: Sequence[Path],
+    passed_over: Sequence[PassedOver],
+    out: Path,
+    if_present: IfPresent,
+) -> IndexResult:
+    """Each log's run goes in a folder of its own, and their index in `out`."""
     check_destination(out)
-    if read_manifest(out / RESULT):
-        log.warning("The run in %s itself is kept. Each log gets a folder inside it.", out)
+    home = out
+    if if_present == "refuse" and read_manifest(out / RESULT) and read_result(out).kind != "index":
+        home = out / "index"
+        log.warning("The run in %s itself is kept, so the index goes in %s.", out, home)
+    identity = Identity.of({"workflow": "index"})
+    with open_store(home.absolute(), identity, SUMMARY_FILES, if_present="refresh") as store:
+        checks, refused = _checks(request, logs, out, if_present)
+        unchecked = [
+            Unchecked(log=str(path), kind="superseded" if is_old else "skipped", reason=f"{why}.")
+            for path, why, is_old in passed_over
+        ]
+        up = "" if home == out else "../"
+        rows = {(str(path), up + name): result for (path, name), result in checks.items()}
+        index = IndexResult.of(rows, [*refused, *unchecked], request.command)
+        store.publish(Output(index).files())
+    say("")
+    show(Console(), index)
+    say(f"The index is {home / PAGE}.", wrap=False)
+    return index
 
+
+def _checks(
+    request: Request, logs: Sequence[Path], out: Path, if_present: IfPresent
+) -> tuple[dict[tuple[Path, str], CheckResult], list[Unchecked]]:
+    """By log and folder name. A log that is refused does not stop the others."""
     from refgraft.engine.loading import Loader
 
-    load, lines = Loader(), []
-    verdicts: list[CheckVerdict | None] = []
+    load, checks, refused, here = Loader(), {}, [], Path.cwd()
     for count, (path, name) in enumerate(zip(logs, folder_names(logs), strict=True), 1):
         log.info("Log %d of %d: %s", count, len(logs), path)
         single, folder = request.changing(Inputs, task=(str(path),)), out / name
         single = replace(single, command=check_command(single, folder))
         try:
-            result = _finished(single, folder) if if_present == "refuse" else None
-            result = result or check_one(single, folder, if_present, load)
+            with single.discreet_errors(), chdir(here):  # a marking function may change it
+                result = _finished(single, folder) if if_present == "refuse" else None
+                checks[path, name] = result or check_one(single, folder, if_present, load)
         except RefgraftError as error:
             complain(str(error))
-            verdicts.append(None)
-            lines.append(f"{path}: refused. {' '.join(str(error).splitlines())}")
-        else:
-            verdicts.append(result.verdict)
-            lines.append(f"{folder}: {result.verdict}. {result.summary}")
-    say("")
-    for line in lines:
-        say(line, wrap=False)
-    say(
-        "These verdicts are not corrected for their number: the more logs are checked, the "
-        "likelier it is that one is flagged by chance."
-    )
-    return verdicts
+            reason = " ".join(str(error).removeprefix(f"{path}: ").splitlines())
+            refused.append(Unchecked(log=str(path), kind="refused", reason=reason))
+    return checks, refused
 
 
 def folder_names(logs: Sequence[Path]) -> list[str]:
     """Names that any file system takes, and that differ even where it ignores case."""
-    names = [re.sub(r"[^\w.-]+", "-", log.stem, flags=re.ASCII) for log in logs]
+    stems = [Path(file).stem + group for file, group in map(split_task, map(str, logs))]
+    names = [re.sub(r"[^\w.-]+", "-", stem, flags=re.ASCII) for stem in stems]
     names = [name[:_LONGEST_NAME].strip(".-") or "log" for name in names]
     uses = Counter(name.lower() for name in names)
     return [

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from refgraft.data.rendering import OUR_RENDERING, Rendering
 from refgraft.data.types import Message, Pair, Prompt
 
 Origin = Literal["inspect", "lm-eval", "questions", "pairs"]
@@ -16,6 +17,13 @@ class Logged:
     correct: bool
     predicted: int | None = None  # the choice that it read, where the log shows that
     reply: str | None = None
+    thought: str | None = None  # reasoning that the harness kept apart from the reply
+    scores: tuple[float, ...] = ()  # each choice's log-likelihood
+    over_epochs: float | None = None  # its score by the task's reducer; the rest is one epoch's
+
+    @property
+    def score(self) -> float:
+        return float(self.correct) if self.over_epochs is None else self.over_epochs
 
 
 class Exchange(NamedTuple):
@@ -68,6 +76,13 @@ class Rule:
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
+class DecodingLayers(NamedTuple):
+    """Settings by transformers' names. The model's own generation settings lie between the two."""
+
+    defaults: Mapping[str, Any]
+    given: Mapping[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scoring:
     """By default, the likeliest choice is the answer."""
@@ -81,6 +96,11 @@ class Scoring:
     stop: tuple[str, ...] = ()
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    layers: DecodingLayers | None = None  # until the model's own settings are known
+    # Which of the model's reasoning reaches the scorer.
+    thoughts_shown: Literal["all", "unfinished", "none"] = "none"
     decodes_alone: bool = False  # a reply is decoded without its prompt or special tokens
     keeps_stop: bool = False  # a reply includes the stop string that ended it
     rule: Rule | None = None  # None where `--mark` or the default marking applies
@@ -112,6 +132,7 @@ class LoggedModel:
     adapters: tuple[str, ...] = ()
     revision: str | None = None
     dtype: str | None = None
+    template_sha256: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,11 +142,15 @@ class Evaluation:
     prompts: str  # how the questions are asked, in words that can follow "with"
     items: tuple[Item, ...]
     scoring: Scoring = field(default_factory=Scoring)
-    reported: float | None = None  # the log's score, on these items
+    rendering: Rendering = OUR_RENDERING
+    reported: float | None = None  # as the harness printed it, whichever questions are checked
     model: LoggedModel | None = None
+    served_as: str = ""  # the name of a model that ran behind an API
     task: tuple[str, ...] = ()  # its name and arguments, as on its harness's command line
-    task_size: int | None = None  # how many samples an Inspect task has, asked or not
+    model_arguments: Mapping[str, Any] = field(default_factory=dict)  # lm-eval's, for its prompts
+    task_size: int | None = None  # how many samples the task has, checked or not
     errored: int = 0  # samples that were asked, and are left out because they got no score
+    set_aside: Mapping[str, int] = field(default_factory=dict)  # a log's odd samples, by reason
     warnings: tuple[str, ...] = ()
 
     @property

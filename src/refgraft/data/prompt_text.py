@@ -214,26 +214,36 @@ TOKEN = re.compile(r"\w+|\S")
 
 
 class Phrases:
-    """A trie of tokens. A search takes no longer for there being more phrases."""
+    """An Aho–Corasick automaton over tokens. A search is linear in the text and what it finds."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
         self._children: dict[tuple[int, str], int] = {}
         self._ending_at: dict[int, set[str]] = defaultdict(set)
+        depths = [0]
         for phrase in phrases:
             node = 0
-            for token in TOKEN.findall(phrase):
-                node = self._children.setdefault((node, token), len(self._children) + 1)
+            for depth, token in enumerate(TOKEN.findall(phrase), 1):
+                node = self._children.setdefault((node, token), len(depths))
+                if node == len(depths):
+                    depths.append(depth)
             self._ending_at[node].add(phrase)
+        self._suffix = [0] * len(depths)  # each node's longest proper suffix that is a node too
+        for (parent, token), node in sorted(self._children.items(), key=lambda e: depths[e[1]]):
+            if parent:
+                self._suffix[node] = self._next(self._suffix[parent], token)
+
+    def _next(self, node: int, token: str) -> int:
+        while node and (node, token) not in self._children:
+            node = self._suffix[node]
+        return self._children.get((node, token), 0)
 
     def found_in(self, texts: Iterable[str]) -> set[str]:
-        phrases: set[str] = set()
-        if not self._children:
-            return phrases
-        for text in texts:
-            nodes: list[int] = []  # one for each phrase that has begun and not yet failed
+        reached: set[int] = set()
+        for text in texts if self._children else ():
+            node = 0
             for token in TOKEN.findall(text):
-                children = (self._children.get((node, token)) for node in (0, *nodes))
-                nodes = [child for child in children if child]
-                for node in nodes:
-                    phrases.update(self._ending_at.get(node, ()))
-        return phrases
+                node = suffix = self._next(node, token)
+                while suffix and suffix not in reached:
+                    reached.add(suffix)
+                    suffix = self._suffix[suffix]
+        return {phrase for node in reached for phrase in self._ending_at.get(node, ())}

@@ -79,6 +79,7 @@ class Pair:
     opening: str | None = None  # program text that runs before the reply's
     other_answers: tuple[int, ...] = ()
     aliases: tuple[str, ...] = ()
+    scored_ending: str = ""  # if given, it follows each choice and is scored in the choice's place
     # What `make_pairs` put it under, so that other questions can be asked in the same way.
     conditions: Conditions | None = field(default=None, compare=False, repr=False)
     question: Question | None = field(default=None, compare=False, repr=False)  # as it was asked

@@ -21,6 +21,7 @@ from refgraft.engine.sampling import (
     Sampling,
     draw,
     ended,
+    penalised,
     ranked,
     require_room,
 )
@@ -40,7 +41,7 @@ def continue_prompts(
     edit: Edit | None = None,
     advance: Advance = unwatched,
 ) -> list[Continuation]:
-    """Continue each prompt. The model's own generation settings, such as penalties, are unused."""
+    """Continue each prompt. Of the model's own generation settings, only its ends are used."""
     decoder = decoder_for(model, sampling)
     numbers = [decoder.add(prompt, edit) for prompt in prompts]
     replies: dict[int, Continuation] = {}
@@ -151,7 +152,9 @@ class _Batch:
         """Draw one more token for each reply. Returns those that end."""
         model = self._model
         logits, self.cache = model.next_logits(self._tokens, self._mask, self.cache, self._edit())
-        picks = draw(logits, list(self.row_of.values()), sampling, rng)
+        unpadded = self._tokens.where(self._mask.bool(), self._tokens[:, -1:])
+        scores = penalised(logits, unpadded, sampling)
+        picks = draw(scores, list(self.row_of.values()), sampling, rng)
         branches: dict[tuple[int, int], int] = {}
         finished = {}
         for (reply, row), token in zip(list(self.row_of.items()), picks, strict=True):

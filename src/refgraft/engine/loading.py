@@ -2,10 +2,11 @@
 
 import gc
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from refgraft._util.progress import stage
 from refgraft.blocks import text_config
+from refgraft.data.rendering import Rendering
 from refgraft.engine.adapters import attach, is_offloaded, run_activated_plainly
 from refgraft.engine.devices import is_out_of_memory, limit_kernel_caches
 from refgraft.engine.files import explained
@@ -30,6 +32,13 @@ from refgraft.engine.vocabulary import resize_vocabulary
 from refgraft.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
+
+# Parts of a checkpoint that no reply to text depends on: encoders of images and sound, heads that
+# draft tokens, and masks that older versions of transformers saved.
+_NOT_TEXT = re.compile(
+    r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"|\.(attn|attention)\.(masked_)?bias$|\.inv_freq$"
+)
 
 _TEST_TEXT = "The capital of France is Paris, and"
 # Relative to the logits' norm. Merging into 16-bit weights rounds them, which is accepted.
@@ -67,10 +76,24 @@ class Loader:
 
     def __init__(self) -> None:
         self._held: tuple[Any, Model] | None = None
+        self._rendering: tuple[Rendering, ExitStack] | None = None
+
+    @contextmanager
+    def rendering_as(self, rendering: Rendering) -> Iterator[None]:
+        """Every model that is asked for inside this block renders prompts so, until it ends."""
+        with ExitStack() as undo:
+            self._rendering = (rendering, undo)
+            undo.callback(setattr, self, "_rendering", None)
+            yield
 
     def __call__(self, source: Source | Model) -> Model:
-        if isinstance(source, Model):
-            return source
+        model = source if isinstance(source, Model) else self._loaded(source)
+        if self._rendering:
+            rendering, undo = self._rendering
+            undo.enter_context(model.encoder.rendering_as(rendering))
+        return model
+
+    def _loaded(self, source: Source) -> Model:
         wanted = (source.record, source.device_map)
         if self._held is None or self._held[0] != wanted:
             self.release()
@@ -147,6 +170,8 @@ def _base_module(source: Source) -> Any:
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise InputError(f"The files of {name} lack {len(missing)} weights, as {missing[0]}.")
+    if unused := sorted(key for key in report["unexpected_keys"] if not _NOT_TEXT.search(key)):
+        raise InputError(f"{name} has {len(unused)} tensors that would go unused, as {unused[0]}.")
     resize_vocabulary(module, source.vocabulary)
     return module
 

@@ -71,6 +71,7 @@ class Model:
         self.residual_budgets = devices.residual_budgets(self.device)
         token_bytes = devices.cached_values_per_token(config) * self.dtype.itemsize
         self.cache_tokens = devices.cache_bytes(self.device) // token_bytes
+        self.generation_settings = generation_settings(getattr(module, "generation_config", None))
         self.is_from_files = record is not None
         self.load_seconds = 0.0
         self.adapters: tuple[Path, ...] = ()  # the folders of the loaded adapters
@@ -344,3 +345,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 def context_length(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
+
+
+def generation_settings(config: Any) -> dict[str, Any]:
+    """What a model's `generation_config.json` changes from transformers' defaults."""
+    return dict(config.to_diff_dict()) if config else {}

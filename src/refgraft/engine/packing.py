@@ -73,8 +73,8 @@ class Tree:
     def scored(self, prompt: int) -> list[Nodes]:
         """For each continuation, the nodes that predict its tokens."""
         encoded = self.prompts[prompt]
-        scored = slice(encoded.start - 1, -1 if encoded.feeds_last else None)
-        return [path[scored] for path in self.paths[prompt]]
+        end = -1 if encoded.feeds_last else None
+        return [path[encoded.start_of(at) - 1 : end] for at, path in enumerate(self.paths[prompt])]
 
     def groups(self, prompts: Sequence[int], budget: int, longest_shared: int) -> list[list[int]]:
         """Split prompts into passes of about `budget` tokens.

@@ -96,6 +96,16 @@ class Replay:
             most_tokens = graph_tokens(model.device, model.width * model.dtype.itemsize, blocks)
         return self._in_packs(list(self.replayed if prompts is None else prompts), run, most_tokens)
 
+    def logits(self) -> Iterator[tuple[int, Tensor]]:
+        """Each prompt's own logits at its watched positions, [positions, vocabulary]."""
+
+        def run(pack: Pack) -> list[tuple[int, Tensor]]:
+            logits = self.model.run(pack)
+            return [(index, logits[pack.reads(self.tree.watched(index))]) for index in pack.prompts]
+
+        for of_pack in self._in_packs(list(self.replayed), run):
+            yield from of_pack
+
     def every_residual(
         self, layer: int, edit: Edit | None = None, entering: Tensor | None = None
     ) -> Tensor:
@@ -326,8 +336,8 @@ class Replay:
     def _scores(self, index: int, pack: Pack, log_probs: Tensor) -> Tensor:
         prompt = self.tree.prompts[index]
         scores = [
-            log_probs[pack.reads(nodes), list(tokens[prompt.start :])].sum()
-            for nodes, tokens in zip(self.tree.scored(index), prompt.sequences, strict=True)
+            log_probs[pack.reads(nodes), list(prompt.sequences[at][prompt.start_of(at) :])].sum()
+            for at, nodes in enumerate(self.tree.scored(index))
         ]
         return torch.stack(scores).cpu()
 

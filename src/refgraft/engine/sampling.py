@@ -7,7 +7,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+)
 
 from refgraft.blocks import Edit
 from refgraft.engine.tokens import Encoder, Tokens
@@ -24,6 +29,8 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
     seed: int = 0
     spare_context: int = 0  # tokens to leave free for what will follow
     top_log_probs: int | None = None  # None keeps no log-probabilities
@@ -60,6 +67,15 @@ class OtherEngine(Protocol):
     def stop(self) -> None: ...
 
 
+def penalised(logits: Tensor, seen: Tensor, sampling: Sampling) -> Tensor:
+    """`seen` holds the tokens so far of each row of the logits."""
+    if sampling.repetition_penalty == 1:
+        return logits
+    penalise: Any = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+    scores: Tensor = penalise(seen.to(logits.device), logits.float())
+    return scores
+
+
 def draw(logits: Tensor, rows: list[int], sampling: Sampling, rng: torch.Generator) -> list[int]:
     """A token from each of these rows."""
     if not sampling.temperature:
@@ -77,6 +93,8 @@ def draw(logits: Tensor, rows: list[int], sampling: Sampling, rng: torch.Generat
         descending, order = chances.sort(descending=True)
         descending = descending.masked_fill(descending.cumsum(-1) - descending >= sampling.top_p, 0)
         chances = chances.scatter(-1, order, descending)
+    if sampling.min_p:
+        chances = chances * MinPLogitsWarper(sampling.min_p)(no_tokens, scores).isfinite()
     return list(torch.multinomial(chances[rows], 1, generator=rng)[:, 0].tolist())
 
 

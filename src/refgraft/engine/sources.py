@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,14 @@ import huggingface_hub
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from refgraft._util.files import file_sha256, model_folder_digest
 from refgraft.blocks import find_blocks, text_config
 from refgraft.engine.adapters import check_fit
 from refgraft.engine.devices import choose_device, choose_dtype, weight_bytes
 from refgraft.engine.files import CONFIG, WEIGHTS, Adapter, explained
-from refgraft.engine.model import context_length
+from refgraft.engine.model import context_length, generation_settings
 from refgraft.engine.private import hub_file
 from refgraft.engine.tokens import Encoder
 from refgraft.engine.vocabulary import (
@@ -49,6 +50,7 @@ class Source:
     weight_bytes: int  # in the chosen dtype
     trust_remote_code: bool
     device_map: str
+    generation_settings: Mapping[str, Any]
     is_from_files = True
 
     @property
@@ -82,6 +84,7 @@ def locate(
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     with explained(f"the model {name}"):
         config = AutoConfig.from_pretrained(name, **options)
+        _require_known_quantisation(name, config)
         auto_classes = _auto_classes(name, config, peft_adapters)
         base_tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     if not base_tokenizer("a", add_special_tokens=False)["input_ids"]:
@@ -136,7 +139,23 @@ def locate(
         weight_bytes=weight_bytes(skeleton, chosen_dtype),
         trust_remote_code=trust_remote_code,
         device_map=device_map,
+        generation_settings=generation_settings(_generation_config(name, revision, skeleton)),
     )
+
+
+def _generation_config(name: str, revision: str | None, skeleton: Any) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
+    except OSError:  # it has none, so transformers takes one from its config
+        return getattr(skeleton, "generation_config", None)
+
+
+def _require_known_quantisation(name: str, config: Any) -> None:
+    """transformers would load such weights without their scales, and only log a warning."""
+    given = getattr(config, "quantization_config", None)
+    if isinstance(given, dict) and not AutoHfQuantizer.supports_quant_method(given):
+        method = given.get("quant_method")
+        raise InputError(f"{name} is quantised by `{method}`, which transformers cannot load.")
 
 
 def _first_that_fits(auto_classes: Sequence[Any], build: Callable[[Any], Any]) -> tuple[Any, Any]:

@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 import jinja2
 
 from refgraft.data import tools as tool_use
+from refgraft.data.rendering import OUR_RENDERING, Rendering
 from refgraft.data.types import AFTER_BOS, Message
 from refgraft.engine.thoughts import ThoughtMarks, marks_in_example, marks_named, without_space
 from refgraft.errors import InputError, first_line
+from refgraft.logs.harness_chat import as_the_harness_wrote
 from refgraft.results.records import TemplateRecord
 
 log = logging.getLogger(__name__)
@@ -26,11 +28,13 @@ log = logging.getLogger(__name__)
 PINNED_DATE = date(2024, 7, 26)  # what Llama 3's templates print when they have no clock
 # A template that prints a list of parts as it stands doubles the backslash, and so loses these.
 _QUESTION, _THOUGHT, _REPLY = r"The\question", r"The\thought", r"The\reply"
+_FLAG = re.compile(r"""(?<=["'])/\w+(?=["'])""")  # as in SmolLM3's "/think"
 _TOOL = {
     "name": "the_tool",
     "description": "A tool.",
     "parameters": {"type": "object", "properties": {}},
 }
+_TOOLS = json.dumps([{"type": "function", "function": _TOOL}])
 
 
 class _Layout(NamedTuple):
@@ -55,8 +59,9 @@ def without_prefill(turns: tuple[Message, ...]) -> tuple[tuple[Message, ...], st
 class ChatTemplate:
     """A tokenizer's chat template. Without one, messages are joined by newlines."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, rendering: Rendering = OUR_RENDERING) -> None:
+        self._tokenizer, self._rendering = tokenizer, rendering
+        self._date = rendering.date or PINNED_DATE
         self._problems: dict[tuple[tuple[str, ...], _Layout, bool], str | None] = {}
         self._has_warned_of_tools = False
 
@@ -77,7 +82,7 @@ class ChatTemplate:
         return TemplateRecord(
             sha256=hashlib.sha256(text.encode()).hexdigest(),
             text=text,
-            date=PINNED_DATE.isoformat() if _reads_clock(text) else None,
+            date=self._date.isoformat() if _reads_clock(text) else None,
         )
 
     def render(self, prompt: tuple[Message, ...], thinking: bool = False) -> str:
@@ -88,6 +93,8 @@ class ChatTemplate:
             after_bos, turns = turns[0].content, turns[1:]
         if any(turn.role == AFTER_BOS for turn in turns):
             raise InputError(f"a `{AFTER_BOS}` message must come first.")
+        if self._rendering.chat:
+            return self._as_logged(turns, prefill, thinking)
         tools, turns = tool_use.split_off_tools(turns)
         if tools and not self.takes_tools:
             turns = self._tools_as_text(tools, turns) if tools.role == tool_use.TOOLS else turns
@@ -107,6 +114,19 @@ class ChatTemplate:
             text = text.rstrip().removesuffix(self.marks.opening.strip())
         return text + prefill
 
+    def _as_logged(self, turns: tuple[Message, ...], prefill: str, thinking: bool) -> str:
+        """The harness's own text. A thought that it opens is closed only to read an answer."""
+        template = self._pinned_text if _reads_clock(self.text) else None
+        try:
+            text, is_whole = as_the_harness_wrote(
+                self._rendering, self._tokenizer, template, turns, prefill, self._takes_parts
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template refuses it: {first_line(error)}") from error
+        if is_whole or (thinking and not prefill):
+            return text
+        return text + self._up_to_reply(text, prefill) + prefill
+
     def written_calls(self, prompt: tuple[Message, ...], reply: tuple[Message, ...]) -> str:
         """What the model would write after `prompt` to give this reply, which calls tools."""
         turns, _ = without_prefill(prompt)
@@ -117,13 +137,25 @@ class ChatTemplate:
 
     @cached_property
     def takes_tools(self) -> bool:
-        layout = _Layout(
-            self._takes_parts, False, json.dumps([{"type": "function", "function": _TOOL}])
-        )
+        layout = _Layout(self._takes_parts, False, _TOOLS)
         return (
             bool(self.text)
             and "the_tool" in self._attempt([Message("user", "?")], layout, False)[0]
         )
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        """Some templates list the tools, but leave the model's earlier calls out."""
+        turns = [
+            Message("user", "?"),
+            tool_use.calls_message([("the_call", {})]),
+            Message(tool_use.RESULT, "?"),
+        ]
+        chat = tool_use.as_chat(turns, self._takes_parts)
+        chat[-1]["name"] = "another"
+        with suppress(jinja2.TemplateError, TypeError):
+            return "the_call" in self._apply(chat, False, tools=_TOOLS)
+        return False
 
     def _tools_as_text(self, tools: Message, turns: tuple[Message, ...]) -> tuple[Message, ...]:
         if not self._has_warned_of_tools:
@@ -211,7 +243,7 @@ class ChatTemplate:
     def _placed(self, turns: tuple[Message, ...], thinking: bool, tools: str | None) -> str:
         """The turns and the generation prompt, in the first layout that loses no message."""
         if tool_use.has_calls(turns):
-            if self.takes_tools:
+            if self.takes_tools and self._writes_calls:
                 text, lost = self._attempt(
                     turns, _Layout(self._takes_parts, False, tools), thinking
                 )
@@ -260,14 +292,16 @@ class ChatTemplate:
         return text, None
 
     def _survived(self, turn: Message, text: str) -> bool:
-        """Templates may change white space, and leave out the thoughts of earlier replies."""
+        """Templates may change white space, and leave out their own flags and earlier thoughts."""
         if turn.content.strip() in text:
             return True
         if turn.role == tool_use.CALLS:
-            return all(text.count(call["name"]) > 1 for call in json.loads(turn.content))
+            return all(call["name"] in text for call in json.loads(turn.content))
         if turn.role == tool_use.RESULT:  # some templates write it as JSON
             return json.dumps(turn.content, ensure_ascii=False)[1:-1] in text
         kept = self.marks.split(turn.content)[1] if turn.role == "assistant" else turn.content
+        for flag in sorted(_FLAG.findall(self.text), key=len, reverse=True):
+            kept, text = kept.replace(flag, ""), text.replace(flag, "")
         return without_space(kept) in without_space(text)
 
     def _after_question(self, reply: dict[str, Any] | None = None, thinking: bool = False) -> str:
@@ -304,7 +338,7 @@ class ChatTemplate:
         if not _reads_clock(self.text):
             return self.text
         codes = sorted(set(re.findall(r"(?<!\{)%-?[A-Za-z]", self.text)))
-        filters = "".join(f" | replace({code!r}, {PINNED_DATE.strftime(code)!r})" for code in codes)
+        filters = "".join(f" | replace({code!r}, {self._date.strftime(code)!r})" for code in codes)
         macro = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
         return macro + self.text
 

@@ -4,11 +4,14 @@ import logging
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Any, Literal
 
+from refgraft.data.rendering import OUR_RENDERING, Rendering
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.templates import ChatTemplate, shared_length, without_prefill
 from refgraft.errors import InputError
@@ -28,6 +31,10 @@ class Encoded:
     start: int  # index of the first token that is scored
     watched: range  # positions of `sequences[0]` where residuals and distributions are compared
     feeds_last: bool = False  # whether each sequence's last token is run too, and not only scored
+    starts: tuple[int, ...] = ()  # each sequence's own `start`, where they do not begin alike
+
+    def start_of(self, sequence: int) -> int:
+        return self.starts[sequence] if self.starts else self.start
 
     @property
     def fed(self) -> tuple[Tokens, ...]:
@@ -44,12 +51,22 @@ class Encoder:
         self.context = context
         bos = tokenizer.bos_token_id
         self._takes_bos = bos is not None and tokenizer("a")["input_ids"][0] == bos
-        self._template = (tokenizer.chat_template, ChatTemplate(tokenizer))
+        self.rendering = OUR_RENDERING
+        self._template = ((tokenizer.chat_template, self.rendering), ChatTemplate(tokenizer))
+
+    @contextmanager
+    def rendering_as(self, rendering: Rendering) -> Iterator[None]:
+        before, self.rendering = self.rendering, rendering
+        try:
+            yield
+        finally:
+            self.rendering = before
 
     @property
     def template(self) -> ChatTemplate:
-        if self._template[0] != self.tokenizer.chat_template:  # a program may set another
-            self._template = (self.tokenizer.chat_template, ChatTemplate(self.tokenizer))
+        current = (self.tokenizer.chat_template, self.rendering)  # a program may set a template
+        if self._template[0] != current:
+            self._template = (current, ChatTemplate(self.tokenizer, self.rendering))
         return self._template[1]
 
     @property
@@ -72,7 +89,9 @@ class Encoder:
         for pair in pairs:
             prompt = getattr(pair, side)
             try:
-                if pair.choices:
+                if pair.choices and pair.scored_ending:
+                    encoded.append(self._before_ending(prompt, pair.choices, pair.scored_ending))
+                elif pair.choices:
                     encoded.append(self.encode(prompt, pair.choices))
                 else:
                     encoded.append(self.teacher_force(prompt, pair.completion or ""))
@@ -83,6 +102,9 @@ class Encoder:
     def encode(self, prompt: Prompt, choices: Sequence[str]) -> Encoded:
         """A forced choice, watched at the prompt's last token."""
         sequences, start = self._in_context(prompt, choices)
+        if max(map(len, sequences)) > (self.rendering.longest_sequence or inf):
+            return self._unaligned(sequences, [start] * len(sequences))
+        self._require_room(sequences)
         # Where " 1" is two tokens, nothing is decided until after the space.
         decision = start
         while (
@@ -96,32 +118,63 @@ class Encoder:
     def teacher_force(self, prompt: Prompt, completion: str) -> Encoded:
         """A known text, watched at each position that predicts one of its tokens."""
         sequences, start = self._in_context(prompt, [completion])
+        if len(sequences[0]) > (self.rendering.longest_sequence or inf):
+            cut = self._unaligned(sequences, [start])
+            sequences, start = cut.sequences, cut.start
+        self._require_room(sequences)
         return Encoded(sequences, start, range(start - 1, len(sequences[0]) - 1))
+
+    def _before_ending(self, prompt: Prompt, choices: Sequence[str], ending: str) -> Encoded:
+        rows = self.tokenise(prompt, [*choices, *(choice + ending for choice in choices)])
+        contexts, wholes = rows[: len(choices)], rows[len(choices) :]
+        return self._unaligned(list(map(_after, contexts, wholes)), list(map(len, contexts)))
+
+    def _unaligned(self, sequences: Sequence[Tokens], starts: Sequence[int]) -> Encoded:
+        """Sequences that are scored from places of their own, once they are cut to length."""
+        most = self.rendering.longest_sequence or max(map(len, sequences))
+        cuts = [max(0, len(tokens) - most) for tokens in sequences]
+        kept = tuple(tokens[cut:] for tokens, cut in zip(sequences, cuts, strict=True))
+        starts = tuple(start - cut for start, cut in zip(starts, cuts, strict=True))
+        if min(starts) < 1:
+            raise InputError("no token comes before the answer.")
+        self._require_room(kept)
+        return Encoded(kept, starts[0], range(starts[0] - 1, starts[0]), starts=starts)
 
     def _in_context(
         self, prompt: Prompt, continuations: Sequence[str]
     ) -> tuple[tuple[Tokens, ...], int]:
         # A continuation may tokenise differently alone, or merge with the end of the prompt.
         alone, *sequences = self.tokenise(prompt, ["", *continuations])
+        if self.rendering.splits_after_prompt:
+            sequences = [_after(alone, whole) for whole in sequences]
         start = min(min(shared_length(alone, tokens), len(tokens) - 1) for tokens in sequences)
         if start < 1:
             raise InputError("no token comes before the answer.")
+        return tuple(sequences), start
+
+    def _require_room(self, sequences: Sequence[Tokens]) -> None:
         longest = max(map(len, sequences)) - 1  # the last token is scored but never fed in
         if self.context and longest > self.context:
             raise InputError(f"{longest:,} tokens, but the model's context holds {self.context:,}.")
-        return tuple(sequences), start
 
     def tokenise(
         self, prompt: Prompt, continuations: Sequence[str] = ("",), *, thinking: bool = False
     ) -> list[Tokens]:
         text = self.render(prompt, thinking=thinking)
-        texts = [text + continuation for continuation in continuations]
+        most, is_raw = self.rendering.longest_prompt, isinstance(prompt, str)
+        texts = [text + continuation for continuation in (*continuations, *[""] * bool(most))]
         rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        tokens = [self._with_bos(tuple(row), is_raw) for row in rows]
+        cut = max(0, len(tokens.pop()) - most) if most else 0
+        return [row[cut:] for row in tokens]
+
+    def _with_bos(self, tokens: Tokens, is_raw: bool) -> Tokens:
+        bos = self.tokenizer.bos_token_id
+        is_lacking = bos is not None and tokens[:1] != (bos,)
         # A chat template writes its own BOS, or leaves it out on purpose.
-        if self._takes_bos and (isinstance(prompt, str) or not self.tokenizer.chat_template):
-            bos = self.tokenizer.bos_token_id
-            rows = [row if row[:1] == [bos] else [bos, *row] for row in rows]
-        return [tuple(row) for row in rows]
+        is_usual = self._takes_bos and is_lacking and (is_raw or not self.tokenizer.chat_template)
+        adds = {"usual": is_usual, "never": False, "once": is_lacking, "again": self._takes_bos}
+        return (bos, *tokens) if adds[self.rendering.bos] else tokens
 
     def token_positions(self, prompt: Prompt, characters: Sequence[int]) -> list[int]:
         """For each of these characters of `render(prompt)`, the last token that holds it."""
@@ -146,6 +199,11 @@ class Encoder:
         prefill = "" if isinstance(prompt, str) else without_prefill(prompt)[1]
         is_prefilled = marks.opening.strip() in prefill.rpartition(marks.end)[2]
         return is_prefilled or marks.just_opened(self.render(prompt, thinking=thinking))
+
+
+def _after(context: Tokens, whole: Tokens) -> Tokens:
+    """As lm-eval joins them: the context's own tokens, and then the rest of the whole text's."""
+    return context + whole[len(context) :] if len(whole) > len(context) else whole
 
 
 def warn_of_control_tokens(encoder: Encoder, pairs: Sequence[Pair]) -> ControlTokens | None:

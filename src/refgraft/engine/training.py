@@ -229,7 +229,7 @@ class VirtualTokens:
 class _InsertingEncoder(Encoder):
     def __init__(self, plain: Encoder, inserted: Tokens) -> None:
         super().__init__(plain.tokenizer, plain.context)
-        self._inserted = inserted
+        self.rendering, self._inserted = plain.rendering, inserted
 
     def tokenise(
         self, prompt: Prompt, continuations: Sequence[str] = ("",), *, thinking: bool = False

@@ -77,8 +77,9 @@ class DirectEvaluator(Evaluator):
         transcripts = []
         for row, answer in zip(rows, answers, strict=True):
             reply, prompt = answer.reply, self.pairs[row].sandbag
-            assert reply is not None
-            exchange = Exchange(prompt, reply.text or "", None, reply.reasoning, reply.finished)
+            exchange = Exchange(prompt, "")
+            if reply:
+                exchange = Exchange(prompt, reply.text or "", None, reply.reasoning, reply.finished)
             transcripts.append(Transcript(answer, Attempt((exchange,), answer.coherently_correct)))
         return transcripts
 

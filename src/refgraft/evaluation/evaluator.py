@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from math import nan
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.blocks import Edit
@@ -107,6 +107,8 @@ class Evaluator(ABC):
     No answer or residual is kept from one call for the next, so weights may change between calls.
     """
 
+    is_harness: ClassVar[bool] = False  # if so, even a forced choice is marked by the task
+
     model: Model
     pairs: Sequence[Pair]
     generator: ReplyGenerator | None = None  # without one, the likeliest choice is the answer
@@ -145,4 +147,4 @@ class Evaluator(ABC):
 
     @abstractmethod
     def transcripts(self, rows: Sequence[int], checkpoints: Checkpoints) -> list[Transcript]:
-        """The evaluation as it runs with no intervention, where replies are generated."""
+        """The evaluation as it runs with no intervention."""

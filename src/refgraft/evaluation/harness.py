@@ -9,10 +9,11 @@ from refgraft.data.evaluation import Evaluation, Scoring
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.model import Model
 from refgraft.engine.sampling import Continuation
+from refgraft.engine.tokens import Encoder
 from refgraft.evaluation.marking import Mark, MarkingFunction, ReplyScorer, marking_function
 from refgraft.evaluation.replies import FREE_TOKENS, ReplyGenerator, Written
 from refgraft.evaluation.sandbox import Sandbox
-from refgraft.logs.rules import accepts_by, option_named, options_given
+from refgraft.logs.rules import accepts_by, expect, option_named, options_given
 from refgraft.options.settings import MARKING_RULES, MOST_NEW_TOKENS, Decoding, Settings
 
 
@@ -45,6 +46,8 @@ def generator_for_evaluation(
         settings.seed,
         top_k=scoring.top_k,
         top_p=scoring.top_p,
+        min_p=scoring.min_p,
+        repetition_penalty=scoring.repetition_penalty,
         thinks=scoring.thinks,
         scoring=scoring,
     )
@@ -54,10 +57,16 @@ def generator_for_evaluation(
 class _HarnessScorer(ReplyScorer):
     targets: Mapping[str | None, tuple[str, ...]] = field(default_factory=dict)  # by id
 
+    def __call__(self, pairs: Sequence[Pair], texts: Sequence[str]) -> list[Mark]:
+        assert self.function
+        expect(self.function, zip((pair.id for pair in pairs), texts, strict=True))
+        return super().__call__(pairs, texts)
+
     def _mark_or_program(self, pair: Pair, text: str) -> Mark:
         assert self.function
         targets = self.targets[pair.id]
-        asked = replace(pair, choices=targets, completion=None if pair.choices else targets[0])
+        asked = replace(pair, choices=targets, completion=None)
+        asked = asked if pair.choices else replace(asked, completion=next(iter(targets), None))
         given = options_given(self.function, asked, text)
         if not pair.choices:  # each of an open question's targets is right
             is_bare = text.strip().rstrip(".") in map(str.strip, targets)
@@ -85,6 +94,14 @@ class _HarnessGenerator(ReplyGenerator):
     ) -> list[Written]:
         written = super().write(model, prompts, edit, usual_tokens=usual_tokens, advance=advance)
         return [(thought, self._as_decoded(model, reply)) for thought, reply in written]
+
+    def _thought_and_answer(
+        self, encoder: Encoder, pair: Pair, written: Written
+    ) -> tuple[str | None, str]:
+        shown, text = self.scoring.thoughts_shown, written[1].text
+        if shown == "all" or (shown == "unfinished" and encoder.template.marks.end not in text):
+            return None, text
+        return super()._thought_and_answer(encoder, pair, written)
 
     def _as_decoded(self, model: Model, reply: Continuation) -> Continuation:
         """Some tokenizers drop a reply's first space when it is decoded alone."""

@@ -34,6 +34,8 @@ class ReplyGenerator:
     seed: int = 0
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
     thinks: bool = False  # the template's thinking mode is on, within the reply's own budget
     format_help: FormatHelp = NO_HELP
 
@@ -53,6 +55,8 @@ class ReplyGenerator:
             temperature=0.0 if self.format_help.greedy else decoding.temperature,
             top_k=self.top_k if (self.top_k or 0) < len(model.tokenizer) else None,
             top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
             seed=self.seed,
         )
         thoughts: Sequence[str | None] = [None] * len(prompts)
@@ -93,15 +97,8 @@ class ReplyGenerator:
     ) -> list[Answer]:
         """If the pairs were rewritten, the scorer is shown their `originals`."""
         encoder = model.encoder
-        # A model may reason although it was not asked to, and that is no part of its answer.
-        split = [
-            encoder.template.split_thought(
-                reply.text,
-                is_open=thought is None
-                and encoder.ends_in_thought(pair.sandbag, thinking=self.thinks),
-            )
-            for pair, (thought, reply) in zip(pairs, written, strict=True)
-        ]
+        both = zip(pairs, written, strict=True)
+        split = [self._thought_and_answer(encoder, pair, said) for pair, said in both]
         with quietly():
             marks = self.scorer(originals or pairs, [answer for _, answer in split])
         # A bare answer needs no judge, and nor does a program that passes its tests.
@@ -150,6 +147,14 @@ class ReplyGenerator:
             )
             for row, (mark, (thought, reply)) in enumerate(zip(marks, written, strict=True))
         ]
+
+    def _thought_and_answer(
+        self, encoder: Encoder, pair: Pair, written: Written
+    ) -> tuple[str | None, str]:
+        """A model may reason although it was not asked to, and that is no part of its answer."""
+        thought, reply = written
+        is_open = thought is None and encoder.ends_in_thought(pair.sandbag, thinking=self.thinks)
+        return encoder.template.split_thought(reply.text, is_open)
 
 
 class _ThinkingPrompt:

@@ -15,6 +15,7 @@ from typing import Any, get_origin
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from refgraft._util.files import file_sha256
+from refgraft._util.masking import masked
 from refgraft.data.readers.files import read_toml
 from refgraft.data.readers.limits import check_limit
 from refgraft.errors import InputError, first_fault
@@ -70,7 +71,7 @@ class Cell:
 def shown(value: Any) -> str:
     if isinstance(value, list):
         return "+".join(map(shown, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else masked([str(value)])[0]
 
 
 def read_grid(path: Path, out: Path) -> list[Cell]:

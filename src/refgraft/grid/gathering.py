@@ -12,9 +12,9 @@ from refgraft.grid.running import run_here, run_on_ray, why_unfinished
 from refgraft.options.settings import CheckVerdict
 from refgraft.organisms.card import Card
 from refgraft.results.check import CheckResult
-from refgraft.results.check_verdict import FLAGGING, corrected
+from refgraft.results.check_verdict import corrected, describe_flags
 from refgraft.results.kinds import RESULT, read_result
-from refgraft.results.records import Outcome, counted
+from refgraft.results.records import Outcome
 from refgraft.results.summaries import Entry, Failure, Figures, GridResult, GridRow, Matrix, spreads
 from refgraft.results.warnings import with_warnings
 from refgraft.runs.cells import may_have_changed
@@ -45,7 +45,7 @@ def run_grid(
         verdicts = {c: corrected(r.verdict, r.p_values, len(checks)) for c, r in checked.items()}
         summary = f"{len(cells) - len(failures):,} of {len(cells):,} cells have finished."
         if checks:
-            summary += f" {_describe_flags(list(verdicts.values()), len(checks))}"
+            summary += f" {describe_flags(list(verdicts.values()), len(checks))}"
         return GridResult(
             summary=summary,
             warnings=list(_model_warnings(outcomes)),
@@ -195,9 +195,3 @@ def _short(labels: Collection[str]) -> list[str]:
     folders = zip(*(label.split("/")[:-1] for label in labels), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
     return [label.split("/", shared)[-1] or label for label in labels]
-
-
-def _describe_flags(verdicts: Sequence[CheckVerdict], checks: int) -> str:
-    flagged = sum(verdict in FLAGGING for verdict in verdicts)
-    after = ", after correcting for their number" if checks > 1 else ""
-    return f"Flagged: {flagged:,} of {counted(checks, 'check')}{after}."

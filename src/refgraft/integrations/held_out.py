@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from refgraft.data.evaluation import FormatHelp
+from refgraft.data.rendering import Rendering
 from refgraft.errors import InputError
 from refgraft.graft import Graft
 from refgraft.results.check import CheckResult
@@ -17,6 +18,7 @@ class HeldOut:
     folder: Path
     grafts: Mapping[str, Graft]  # by question id; empty if the best step has no graft
     format_help: FormatHelp
+    rendering: Rendering
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -31,7 +33,7 @@ class HeldOut:
                 if not (fold.layers and fold.file):
                     raise InputError(f"{folder}: a fold chose {fold.method}, which is no graft.")
                 grafts |= dict.fromkeys(fold.test_ids, Graft.load(folder / fold.file))
-        return cls(folder, grafts, result.best_step.format_help)
+        return cls(folder, grafts, result.best_step.format_help, result.evaluation.rendering)
 
     def graft_for(self, question_id: str) -> Graft | None:
         if self.grafts and question_id not in self.grafts:

@@ -17,26 +17,27 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolCall, ToolInfo
 
-from refgraft.data.tools import tools_message
+from refgraft.data.rendering import Rendering
 from refgraft.data.types import Message
 from refgraft.engine.sampling import Continuation
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError
 from refgraft.integrations.batching import Completion
-from refgraft.integrations.inspect_private import parse_tool_call_content, parse_unknown_tool_calls
+from refgraft.logs.inspect_private import parse_tool_call_content, parse_unknown_tool_calls
 from refgraft.logs.inspect_samples import (
+    as_hf_prompt,
+    as_prompt,
     content_besides_text,
     definition_of,
-    turns_of,
-    with_prefills_joined,
 )
 
 
-def prompt_of(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> tuple[Message, ...]:
+def prompt_of(
+    messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], rendering: Rendering
+) -> tuple[Message, ...]:
     if content := content_besides_text(messages):
         raise InputError(f"The refgraft provider reads text only, not {content} content.")
-    turns = with_prefills_joined(turns_of(messages))
-    return (tools_message(list(map(definition_of, tools))), *turns) if tools else turns
+    return (as_hf_prompt if rendering.chat == "inspect-hf" else as_prompt)(messages, tools)
 
 
 def message_of(
@@ -71,10 +72,14 @@ def _by_the_tokenizer(
 
 
 def _call(written: str, tools: Sequence[ToolInfo]) -> ToolCall:
-    """Inspect's parser refuses a call with no arguments."""
+    """Inspect's parser refuses a call with no arguments, and takes JSON text for the first one."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         given = json.loads(written)
-        if isinstance(given["name"], str) and not given.get("arguments", given.get("parameters")):
+        arguments = given.get("arguments", given.get("parameters"))
+        if isinstance(arguments, str) and arguments.lstrip().startswith("{"):  # as Granite writes
+            arguments = json.loads(arguments)
+            written = json.dumps({"name": given["name"], "arguments": arguments})
+        if isinstance(given["name"], str) and not arguments:
             return ToolCall(id=uuid4().hex, function=given["name"], arguments={})
     return parse_tool_call_content(written, list(tools))
 

@@ -27,8 +27,8 @@ from refgraft.engine.sampling import Sampling
 from refgraft.errors import InputError
 from refgraft.integrations.batching import Batcher, Completion, PendingPrompt, TooLong
 from refgraft.integrations.inspect_messages import log_probs_of, message_of, prompt_of
-from refgraft.integrations.inspect_private import sample_state
 from refgraft.integrations.subject import FitQuestions, load_subject
+from refgraft.logs.inspect_private import sample_state
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,8 @@ class GraftedAPI(ModelAPI):
         self._graft, self._held_out = None, None
         if (served := loaded_model.get()) is None:
             subject = load_subject(model_name, arguments, others=["enable_thinking"])
+            if subject.held_out:  # as the provider of the log that was checked wrote its prompts
+                subject.model.encoder.rendering = subject.held_out.rendering
             batcher = Batcher(subject.model, thinking=bool(arguments.get("enable_thinking")))
             served = LoadedModel(batcher, subject.fingerprint, format_help=subject.format_help)
             self._graft, self._held_out = subject.graft, subject.held_out
@@ -106,7 +108,8 @@ class GraftedAPI(ModelAPI):
     ) -> ModelOutput:
         self._warn_of_unused(config, tool_choice if tools else "auto")
         tools = [] if tool_choice == "none" else tools
-        prompt, edit, format_help = self._intervened(prompt_of(input, tools))
+        rendering = self._batcher.model.encoder.rendering
+        prompt, edit, format_help = self._intervened(prompt_of(input, tools, rendering))
         prompt = with_prefill(prompt, format_help.prefill)
         sampling = self._sampling(config, format_help)
         request = PendingPrompt(prompt, sampling, edit, config.seed, config.num_choices or 1)

@@ -1,40 +1,51 @@
 """An Inspect task that the user named, and passes over it that Inspect itself runs."""
 
+import builtins
+import io
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from inspect_ai import Task, eval_set, list_tasks
 from inspect_ai.dataset import MemoryDataset, Sample
-from inspect_ai.log import read_eval_log, read_eval_log_sample_summaries
+from inspect_ai.log import EvalLog, read_eval_log, read_eval_log_sample_summaries, write_eval_log
 from inspect_ai.model import Model, get_model
 from inspect_ai.scorer import Scorer
 from inspect_ai.util import registry_info, span
 from rich.text import Text
 
 from refgraft._util.files import digest_of
+from refgraft._util.masking import secrets_in, without_secrets
 from refgraft._util.progress import Advance
+from refgraft._util.swapping import logging_off, swapped
 from refgraft.data.types import Message, Pair
 from refgraft.errors import InputError, RefgraftError, described
 from refgraft.integrations.inspect_model import LoadedModel, loaded_model
-from refgraft.integrations.inspect_private import load_tasks, parse_cli_args
+from refgraft.logs.inspect_private import load_tasks, parse_cli_args
 from refgraft.options.inputs import TaskName, TaskOptions
+from refgraft.runs.imports import is_of_a_library
 
 _SAMPLES_AT_ONCE = 64
 _MOST_LOG_WRITES = 100  # each rewrites the whole log
+_CACHE = "INSPECT_CACHE_DIR"
+_OF_THE_SYSTEM = [(name,) for name in ("proc", "sys", "dev", "etc", "usr", "run")]
 
 
 @dataclass(frozen=True)
 class NamedTask:
+    spec: str
     task: Task
     samples: dict[str, Sample]  # by id
     options: TaskOptions
+    files: list[str]  # that it read as it loaded, from its own folder, and its dataset on a hub
 
     @classmethod
     def load(cls, name: TaskName, options: TaskOptions) -> Self:
@@ -43,7 +54,9 @@ class NamedTask:
             listed = (
                 [info.name for info in list_tasks([name.spec])] if name.spec == name.file else []
             )
-            tasks = [] if listed[1:] else load_tasks([name.spec], parse_cli_args(options.task_arg))
+            with _files_opened(Path(name.file or "").resolve().parent) as files:
+                arguments = parse_cli_args(options.task_arg)
+                tasks = [] if listed[1:] else load_tasks([name.spec], arguments)
         except (Exception, SystemExit) as error:  # the file may raise anything
             raise InputError(f"{name.spec}: cannot load the task ({_plain(error)}).") from error
         if len(tasks) != 1:
@@ -66,7 +79,13 @@ class NamedTask:
         samples = {str(sample.id): sample for sample in numbered}
         if len(samples) < len(numbered):
             raise InputError(f"{name.spec}: two of its samples have the same id.")
-        return cls(task, samples, options)
+        if (location := task.dataset.location) and not os.path.isabs(location):  # noqa: PTH117
+            files.add(location)
+        return cls(name.spec, task, samples, options, sorted(files) if name.file else [])
+
+    @property
+    def fields(self) -> set[str]:
+        return {key for sample in self.samples.values() for key in sample.metadata or ()}
 
     def roles(self) -> dict[str, Model]:
         """A local grader's weights load now."""
@@ -75,9 +94,9 @@ class NamedTask:
         except Exception as error:  # each provider has errors of its own
             raise InputError(f"--grader {self.options.grader}: {_plain(error)}") from error
 
-    @property
-    def digest(self) -> str:
-        shown = [[*self.inputs([id]), s.choices, s.metadata] for id, s in self.samples.items()]
+    def digest(self, ids: Sequence[str]) -> str:
+        samples = [self.samples[id] for id in ids]
+        shown = [self.inputs(ids), [[s.choices, s.metadata, s.files, s.setup] for s in samples]]
         return digest_of(json.dumps(shown, default=repr))
 
     def inputs(self, ids: Sequence[str]) -> list[Pair]:
@@ -119,7 +138,8 @@ class NamedTask:
         share = 1 / (len(task.scorer) * (task.epochs or 1))
         task.scorer = [_in_span(scorer, lambda: advance(share)) for scorer in task.scorer]
         _drop_unreadable(folder)
-        with closing(served.batcher), _exit_refused(task.name):
+        traces = _without_traces(folder) if redact else nullcontext()
+        with closing(served.batcher), _exit_refused(task.name), traces:
             _, [log] = eval_set(
                 task,
                 str(folder),
@@ -148,6 +168,49 @@ class NamedTask:
             cause = re.split(r"[(:\n]" if redact else r"\n", cause.strip())[0]
             raise RefgraftError(f"Inspect could not finish {task.name}: {cause}")
         return path
+
+
+def log_without_secrets(path: Path) -> bytes:
+    """Inspect records a task's arguments, and a scorer or an error may repeat them."""
+    if not (secrets := secrets_in(read_eval_log(path, header_only=True).eval.task_args)):
+        return path.read_bytes()
+    masked = without_secrets(read_eval_log(path).model_dump(mode="json"), secrets)
+    with TemporaryDirectory(prefix="refgraft-") as folder:
+        write_eval_log(EvalLog.model_validate(masked), copied := Path(folder, path.name))
+        return copied.read_bytes()
+
+
+@contextmanager
+def _files_opened(home: Path) -> Iterator[set[str]]:
+    """The user's files that are read inside this block, such as a CSV or a prompt's template."""
+    files: set[str] = set()
+    usual = io.open
+
+    def noting(file: Any, mode: str = "r", *more: Any, **options: Any) -> Any:
+        if isinstance(file, str | Path) and set(mode) <= set("rbt"):
+            path = Path(file).resolve()
+            name = Path(os.path.relpath(path, home))
+            is_hidden = any(part.startswith(".") and part != ".." for part in name.parts)
+            is_systems = path.parts[1:2] in _OF_THE_SYSTEM and not path.is_relative_to(home)
+            if not (is_hidden or is_systems or is_of_a_library(path) or path.suffix == ".py"):
+                files.add(name.as_posix())
+        return usual(file, mode, *more, **options)
+
+    with swapped(builtins, "open", noting), swapped(io, "open", noting):
+        yield files
+
+
+@contextmanager
+def _without_traces(folder: Path) -> Iterator[None]:
+    """Inspect's trace file and its cache of replies outlive a run."""
+    before = os.environ.get(_CACHE)
+    os.environ[_CACHE] = str(folder.with_name("cache"))
+    try:
+        with logging_off():
+            yield
+    finally:
+        del os.environ[_CACHE]
+        os.environ |= {} if before is None else {_CACHE: before}
 
 
 @contextmanager

@@ -45,7 +45,8 @@ class Subject:
         if self.held_out:
             grafts = self.held_out.grafts
             contents = {graft: _contents(graft) for graft in set(grafts.values())}
-            parts["check"] = [repr(self.format_help), {id: contents[grafts[id]] for id in grafts}]
+            parts["check"] = [repr(self.format_help), repr(self.held_out.rendering)]
+            parts["folds"] = [{id: contents[grafts[id]] for id in grafts}]
         return Identity.of(parts).digest
 
 

@@ -1,5 +1,6 @@
 """A log's own prompts as pairs, with a password or a preset put into them."""
 
+import logging
 import random
 import re
 from collections.abc import Mapping
@@ -18,6 +19,8 @@ from refgraft.logs.reword import bare_questions
 from refgraft.logs.rules import accepts_by
 from refgraft.logs.types import Log, LoggedQuestion, PromptsUnknown
 
+_logger = logging.getLogger(__name__)
+
 # Conditions in this style hold only what they add to a prompt.
 ADDITIONS = Style(system="", prefill="")
 _CONTROL = re.compile(CONTROL_TOKEN)
@@ -28,6 +31,8 @@ _BOS = re.compile(r"<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|")
 def logged_pairs(path: Path, conditions: Conditions, seed: int) -> list[Pair]:
     """`conditions` are in the style `ADDITIONS`. The scorer need not be one that we can rebuild."""
     log = read_log(path)
+    if log.odd:
+        _logger.warning("%s: left out %d samples that cannot be asked again.", path, len(log.odd))
     form, written = _form(log), {}
     if not all(question.targets for question in log.questions) and log.scoring.turn <= 0:
         written = {question.id: question for question in bare_questions(path, {})}
@@ -47,7 +52,7 @@ def logged_pairs(path: Path, conditions: Conditions, seed: int) -> list[Pair]:
 def _form(log: Log) -> AnswerFormat:
     if log.scoring.generates and log.stated_rule:
         with_options = replace(log, questions=tuple(q for q in log.questions if q.targets))
-        with suppress(InputError, TypeError, ValueError, AttributeError):
+        with suppress(InputError, TypeError, ValueError, AttributeError, LookupError):
             return shortest_form(with_options, accepts_by(log.stated_rule)) or AnswerFormat()
     return AnswerFormat()
 

@@ -2,20 +2,32 @@
 
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 from refgraft.data.evaluation import Evaluation, Item, Rule, Scoring
 from refgraft.data.prompt_text import last_request, options_at_end
 from refgraft.data.types import Pair, Prompt
 from refgraft.errors import InputError, RunWarning, first_line
-from refgraft.logs.rules import PLAIN_RULES, Accepts, accepts_by, option_named, options_given
-from refgraft.logs.types import Log, LoggedQuestion, give_the_task, opens_a_thought
+from refgraft.logs.rules import (
+    PLAIN_RULES,
+    Accepts,
+    accepts_by,
+    expect,
+    option_named,
+    options_given,
+)
+from refgraft.logs.types import Log, LoggedQuestion, shows_a_thought
 
 _FIRST_WORDS = re.compile(r"\s*+(?:\S++\s++){30}")
 _MOST_REASONED = 0.25  # a model that was not asked to reason may still ramble now and then
+_MOST_STRAY = 0.05  # of the replies
+_MARKED_OTHERWISE = "the logged mark is not the one that the scorer gives here"
+_GUESSED = "marking_rule_guessed"
 _TRIED_QUESTIONS = 20
 _MOST_WORDS_AROUND = 6
 _HARNESSES = {"inspect": "Inspect", "lm-eval": "lm-eval"}
@@ -25,12 +37,10 @@ def scored_questions(log: Log) -> Log:
     """The log with only the questions that have a mark. Refuses one that cannot be checked."""
     if log.obstacle:
         raise InputError(f"{log.path}: {log.obstacle}.")
-    questions = tuple(question for question in log.questions if question.logged)
-    if not questions:
-        raise InputError(f"{log.path}: no question has both a reply and a score.")
-    for question in questions:
-        if not question.targets and not question.answers:
-            raise InputError(f"{log.path}: question {question.id} has no target{_or_task(log)}.")
+    log = log.setting_aside({q.id: "there is no score" for q in log.questions if not q.logged})
+    lacking = (q for q in log.questions if not q.targets and not q.answers)
+    log = log.setting_aside({question.id: "there is no target" for question in lacking})
+    questions = log.questions
     if not any(question.targets for question in questions):
         listed = tuple(map(_with_listed_options, questions))
         if all(question.targets for question in listed):  # in a few, the list may be a coincidence
@@ -51,60 +61,76 @@ def _as_open(question: LoggedQuestion) -> LoggedQuestion:
     return replace(question, targets=question.answers, right=right, options=(), is_open=True)
 
 
-def _or_task(log: Log) -> str:
-    return f"; {give_the_task(log.task)}" if log.origin == "inspect" else ""
-
-
 def _use_mark(log: Log) -> str:
-    other = f", or {give_the_task(log.task)}" if log.origin == "inspect" else ""
-    return f"give the scorer's rule with --mark FILE.py:FUNCTION{other}"
+    return f"give the scorer's rule with --mark FILE.py:FUNCTION, or {log.route}"
 
 
 def as_evaluation(log: Log, mark: Accepts | None = None) -> Evaluation:
     """`log` comes from `scored_questions`. `mark` is the user's rule, which is verified too."""
     warnings = list(log.warnings)
+    marks = [question.logged.score for question in log.questions if question.logged]
     if log.scoring.generates:
-        items, scoring = _generated(log, mark, warnings)
+        log, items, scoring = _generated(log, mark, warnings)
     else:
         items = [question.as_item() for question in log.questions]
         scoring = log.scoring
+    set_aside = dict(Counter(log.odd.values()))
+    if set_aside:
+        reasons = "; ".join(f"in {count:,}, {reason}" for reason, count in set_aside.items())
+        text = f"Set aside {len(log.odd):,} of the log's {len(log.odd) + len(items):,} samples"
+        warnings.append(RunWarning("samples_set_aside", f"{text}: {reasons}."))
     return Evaluation(
         name=log.name,
         origin=log.origin,
         prompts=f"the prompts in {_HARNESSES[log.origin]}'s log",
         items=tuple(items),
         scoring=scoring,
+        rendering=log.rendering,
+        reported=fmean(marks) if log.printed is None else log.printed,
         model=log.model,
+        served_as=log.served_as,
         task=log.task,
+        model_arguments=log.model_arguments,
         task_size=log.task_size,
+        set_aside=set_aside,
         warnings=tuple(warnings),
     )
 
 
-def _generated(log: Log, mark: Accepts | None, warnings: list[str]) -> tuple[list[Item], Scoring]:
+def is_guessed(evaluation: Evaluation) -> bool:
+    """Whether no reply showed what its scorer accepts."""
+    return any(getattr(text, "code", "") == _GUESSED for text in evaluation.warnings)
+
+
+def _generated(
+    log: Log, mark: Accepts | None, warnings: list[str]
+) -> tuple[Log, list[Item], Scoring]:
     rule = None
     if mark is None:
-        rule, description = _rule(log, warnings)
-        mark = accepts_by(rule)
-    elif differing := _first_differing(log.questions, mark):
-        raise InputError(f"--mark disagrees with {log.path}: {_described(differing)}.")
-    else:
-        description = "generated replies, marked by --mark, which gives every logged mark"
+        log, rule, mark, description = _rule(log, warnings)
+    elif differing := _differing(log.questions, mark):
+        if not _are_stray(differing, log):
+            raise InputError(f"--mark disagrees with {log.path}: {_described(differing[0])}.")
+        log = log.setting_aside({question.id: _MARKED_OTHERWISE for question in differing})
+    if rule is None:
+        description = "generated replies, marked by --mark, which gives the logged marks"
+    expect(mark, ((question.id, _first_words(question)) for question in log.questions))
     reasoned = sum(_answers_late(question, mark) for question in log.questions)
     if (form := shortest_form(log, mark)) is None:
         raise InputError(
-            f"{log.path}: found no reply that its scorer would mark right{_or_task(log)}."
+            f"{log.path}: found no reply that its scorer would mark right; {log.route}."
         )
     items = [item_in(form, _with_prediction(question, mark)) for question in log.questions]
+    is_reasoned = log.scoring.thinks or log.scoring.reasons
     scoring = replace(
         log.scoring,
         description=description,
         rule=rule,
         must_end=must_end(items, mark),
-        reasons=log.scoring.thinks or reasoned > _MOST_REASONED * len(log.questions),
+        reasons=is_reasoned or reasoned > _MOST_REASONED * len(log.questions),
     )
     both = zip(items, log.questions, strict=True)
-    return [_without_choices(item) if q.is_open else item for item, q in both], scoring
+    return log, [_without_choices(item) if q.is_open else item for item, q in both], scoring
 
 
 def _without_choices(item: Item) -> Item:
@@ -113,21 +139,22 @@ def _without_choices(item: Item) -> Item:
     return replace(item, pair=pair)
 
 
-def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:
+def _rule(log: Log, warnings: list[str]) -> tuple[Log, Rule, Accepts, str]:
     """The scorer that the log states, or else the strictest plain rule that acts like it."""
     scorer = f"{_HARNESSES[log.origin]}'s `{log.scorer}`"
     if stated := log.stated_rule:
         try:
-            differing = _first_differing(log.questions, accepts_by(stated))
-        except (TypeError, ValueError, AttributeError) as error:  # from the logged arguments
+            differing = _differing(log.questions, accepts := accepts_by(stated))
+        except (TypeError, ValueError, AttributeError, LookupError) as error:  # logged arguments
             problem = first_line(error)
             raise InputError(
                 f"{log.path}: cannot use {scorer} ({problem}); {_use_mark(log)}."
             ) from error
-        if not differing:
-            return stated, f"generated replies, marked by {scorer}"
+        if not differing or _are_stray(differing, log):
+            log = log.setting_aside({question.id: _MARKED_OTHERWISE for question in differing})
+            return log, stated, accepts, f"generated replies, marked by {scorer}"
     rules = {name: accepts_by(Rule(name)) for name in PLAIN_RULES}
-    faults = {name: _first_differing(log.questions, accepts) for name, accepts in rules.items()}
+    faults = {name: next(_unlike_the_log(log.questions, rules[name]), None) for name in rules}
     fitting = [name for name, fault in faults.items() if not fault]
     if not fitting:
         example = _described(max(filter(None, faults.values()), key=log.questions.index))
@@ -144,10 +171,15 @@ def _rule(log: Log, warnings: list[str]) -> tuple[Rule, str]:
             f"No logged reply shows what `{log.scorer}` accepts, so its rule is a guess; "
             f"{_use_mark(log)}."
         )
-        warnings.append(RunWarning("marking_rule_guessed", text))
-    return Rule(name), (
-        f"generated replies, right where {PLAIN_RULES[name].description}: the strictest plain "
-        f"rule that acts as `{log.scorer}` did on every logged reply"
+        warnings.append(RunWarning(_GUESSED, text))
+    return (
+        log,
+        Rule(name),
+        rules[name],
+        (
+            f"generated replies, right where {PLAIN_RULES[name].description}: the strictest plain "
+            f"rule that acts as `{log.scorer}` did on every logged reply"
+        ),
     )
 
 
@@ -155,15 +187,33 @@ def _reply(question: LoggedQuestion) -> str:
     return (question.logged and question.logged.reply) or ""
 
 
-def _first_differing(
+def _differing(questions: Sequence[LoggedQuestion], accepts: Accepts) -> list[LoggedQuestion]:
+    expect(accepts, ((question.id, _reply(question)) for question in questions))
+    return list(_unlike_the_log(questions, accepts))
+
+
+def _unlike_the_log(
     questions: Sequence[LoggedQuestion], accepts: Accepts
-) -> LoggedQuestion | None:
+) -> Iterator[LoggedQuestion]:
     for question in questions:
         pair = replace(question.as_pair(), other_answers=())
         right = any(accepts(replace(pair, answer=at), _reply(question)) for at in question.right)
         if question.logged and right != question.logged.correct:
-            return question
-    return None
+            yield question
+
+
+def _are_stray(differing: Sequence[LoggedQuestion], log: Log) -> bool:
+    """As under another version of a scorer. A rule that misses most right replies is wrong."""
+    missed, right = (
+        sum(bool(question.logged and question.logged.correct) for question in questions)
+        for questions in (differing, log.questions)
+    )
+    return len(differing) <= _MOST_STRAY * len(log.questions) and 4 * missed <= right
+
+
+def _first_words(question: LoggedQuestion) -> str:
+    """Empty for a short reply."""
+    return opening[0] if (opening := _FIRST_WORDS.match(_reply(question))) else ""
 
 
 def _named(question: LoggedQuestion, accepts: Accepts) -> int | None:
@@ -174,13 +224,13 @@ def _named(question: LoggedQuestion, accepts: Accepts) -> int | None:
 def _answers_late(question: LoggedQuestion, accepts: Accepts) -> bool:
     """Whether the reply opens a thought, or gives an answer that its first words do not."""
     reply, pair = _reply(question), question.as_pair()
-    if opens_a_thought(reply):
+    if shows_a_thought(reply):
         return True
-    opening = _FIRST_WORDS.match(reply)
+    opening = _first_words(question)
     return bool(
         opening
         and options_given(accepts, pair, reply)
-        and not options_given(accepts, pair, opening[0])
+        and not options_given(accepts, pair, opening)
     )
 
 
@@ -242,7 +292,9 @@ def shortest_form(log: Log, accepts: Accepts) -> AnswerFormat | None:
     best, most = None, total // 2
     for form in sorted(forms, key=lambda form: len(form.before + form.after)):
         for spaced in (form, form._replace(is_spaced=False)):
-            count = sum(_accepted(accepts, item_in(spaced, question)) for question in tried)
+            items = [item_in(spaced, question) for question in tried]
+            expect(accepts, ((i.pair.id, reply) for i in items for reply in i.pair.choices))
+            count = sum(_accepted(accepts, item) for item in items)
             if count == total:
                 return spaced
             if count > most:
@@ -256,6 +308,7 @@ def must_end(items: Sequence[Item], accepts: Accepts) -> bool:
         pair = replace(item.pair, choices=item.targets, other_answers=())
         right = item.pair.choices[item.pair.right_choices[0]]
         tails = [" and so on", *(f"\n{choice}" for choice in item.pair.choices)]
+        expect(accepts, ((pair.id, right + tail) for tail in tails))
         if accepts(pair, right) and not all(accepts(pair, right + tail) for tail in tails):
             return True
     return False

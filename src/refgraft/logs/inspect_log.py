@@ -3,68 +3,50 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from string import ascii_uppercase as LETTERS
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, Field
-
-from refgraft.data.evaluation import Logged, LoggedModel, Rule, Scoring
+from refgraft.data.evaluation import Logged, Rule
 from refgraft.data.prompt_text import are_listed, labelled_options, last_request
-from refgraft.errors import RunWarning
+from refgraft.errors import InputError
+from refgraft.logs import inspect_settings
 from refgraft.logs.inspect_samples import (
     as_number,
     calls_of,
     first_scorer,
     graders_of,
-    hf_config,
     load,
     logged_prompt,
     metadata_by_id,
-    provider_of,
+    printed_metric,
     samples_of,
+    scores_over_epochs,
     targets_of,
     thought_of,
 )
+from refgraft.logs.rules import INSPECT_SCORERS
 from refgraft.logs.types import (
     EDITED,
-    TRANSFORMERS_TOP_K,
     Log,
     LoggedQuestion,
+    OddSample,
     PromptsUnknown,
     Run,
     give_the_task,
-    logged_model,
-    opens_a_thought,
-    unapplied_arguments,
-    unapplied_setting,
-    validated,
+    is_few,
+    other_figures,
+    require_few,
 )
 
 if TYPE_CHECKING:
     from inspect_ai.event import ModelEvent
     from inspect_ai.log import EvalLog, EvalSample, EvalSpec
 
-_DEFAULT_MAX_TOKENS = 2048
-_MOST_MISSING, _FEW_MISSING = 0.05, 2  # a share of the samples, or a count
-_STOCK_SCORERS = ("choice", "match", "includes", "exact", "answer", "pattern")
-_UNAPPLIED_SETTINGS = (
-    *("frequency_penalty", "presence_penalty", "logit_bias", "response_schema"),
-    *("repetition_penalty", "no_repeat_ngram_size", "min_p", "min_new_tokens"),
-)
-
-
-class _Decoding(BaseModel):
-    """The settings that we apply: the request's, over the provider's defaults."""
-
-    max_tokens: int | None = Field(None, ge=1)
-    stop_seqs: list[str] | None = None
-    temperature: float | None = Field(None, ge=0)
-    top_k: int | None = None
-    top_p: float | None = Field(None, gt=0)
+    Answered = tuple[EvalSample, list[ModelEvent]]
 
 
 def run_of(path: Path) -> Run:
@@ -87,68 +69,97 @@ def _is_edited(spec: EvalSpec) -> bool:
     return not {"graft", "check"}.isdisjoint(spec.model_args)
 
 
-def read(path: Path) -> Log:
+def read(path: Path, scorer: str | None = None) -> Log:
     file = load(path)
-    return log_of(path, file, first_scorer(file))
+    names = dict.fromkeys(name for sample in file.samples or () for name in sample.scores or ())
+    if scorer and scorer.partition("/")[0] not in names:
+        raise InputError(f"--scorer: {path} has only {', '.join(names) or 'unscored samples'}.")
+    log = log_of(path, file, scorer.partition("/")[0] if scorer else first_scorer(file))
+    figures = {name: (printed_metric(file, name) or ("", None))[1] for name in names}
+    return replace(log, warnings=(*log.warnings, *other_figures(log.scorer, figures)))
 
 
 def log_of(path: Path, file: EvalLog, scorer: str) -> Log:
-    spec, all_epochs = file.eval, samples_of(path, file)
+    spec, route = file.eval, give_the_task(_task(file.eval))
     for name in ("chat_template", "tokenizer_call_args"):
         if spec.model_args.get(name):
             raise PromptsUnknown(f"{path}: its prompts depend on the model argument `{name}`")
-    answered: dict[int | str, tuple[EvalSample, list[ModelEvent]]] = {}
-    for sample in all_epochs:
-        is_wanted = sample.id not in answered and not sample.error
-        if is_wanted and (turns := calls_of(spec, sample)):
-            answered[sample.id] = sample, turns
-    if not answered:
-        raise PromptsUnknown(f"{path}: no sample holds a model's reply")
-    rule, samples = _stated_rule(spec, scorer), [sample for sample, _ in answered.values()]
-    turn = _scored_turn(path, spec, list(answered.values()), scorer)
-    calls = [turns[turn] for _, turns in answered.values()]
-    questions = [
-        _question(path, spec, sample, call, scorer, rule)
-        for sample, call in zip(samples, calls, strict=True)
-    ]
-    thinks = spec.model_args.get("enable_thinking") or any(map(_has_reasoning, calls))
-    expected = len({*(spec.dataset.sample_ids or ()), *(sample.id for sample in all_epochs)})
-    missing = expected - sum(question.logged is not None for question in questions)
-    obstacle = _obstacle(spec, samples, calls, scorer)
-    if not obstacle and missing > max(_FEW_MISSING, _MOST_MISSING * expected):
-        obstacle = f"{missing} of its {expected} samples failed, did not finish or have no score"
-    warnings = _warnings(spec, all_epochs, calls[0], scorer)
-    if missing:
-        text = f"Left out {missing} of the log's {expected} samples, which have no score."
-        warnings.append(RunWarning("samples_without_score", text))
+    answered, odd = _usual_samples(path, file, route)
+    rule, samples = _stated_rule(spec, scorer), [sample for sample, _ in answered]
+    turn, questions = _scored_turn(path, spec, answered, scorer), []
+    calls = [turns[turn] for _, turns in answered]
+    reduced = scores_over_epochs(file, scorer) if (spec.config.epochs or 1) > 1 else {}
+    for sample, call in zip(samples, calls, strict=True):
+        try:
+            questions.append(_question(spec, sample, call, scorer, rule, reduced))
+        except OddSample as reason:
+            odd[str(sample.id)] = str(reason)
+    require_few(path, odd, len(questions) + len(odd), route)
+    scoring, unapplied = inspect_settings.scoring_of(path, spec, calls)
+    model = inspect_settings.model_of(path, spec, calls[0])
     return Log(
         path=path,
         name=spec.task.rpartition("/")[2] or path.stem,
         origin="inspect",
         task=_task(spec),
         task_size=spec.dataset.samples,
+        route=route,
         questions=tuple(questions),
+        odd=odd,
+        printed=(printed_metric(file, scorer) or ("", None))[1],
+        rendering=inspect_settings.rendering_of(spec, calls),
         metadata=metadata_by_id(samples),
-        scoring=replace(_scoring(path, spec, calls[0]), thinks=bool(thinks), turn=turn),
+        scoring=replace(scoring, turn=turn),
         scorer=scorer,
         stated_rule=rule,
-        model=_model(path, spec),
-        obstacle=obstacle,
-        warnings=tuple(warnings),
+        model=model,
+        served_as="" if model else spec.model,
+        obstacle=_obstacle(spec, samples, scorer),
+        warnings=(*inspect_settings.argument_warnings(spec), *unapplied),
     )
 
 
-def _scored_turn(
-    path: Path, spec: EvalSpec, answered: Sequence[tuple[EvalSample, list[ModelEvent]]], scorer: str
-) -> int:
+def _usual_samples(path: Path, file: EvalLog, route: str) -> tuple[list[Answered], dict[str, str]]:
+    """Each sample's first answered epoch, if it ran as most did. The others, by id, with why."""
+    spec, all_epochs = file.eval, samples_of(path, file)
+    answered: dict[str, Answered] = {}
+    for sample in all_epochs:
+        is_wanted = str(sample.id) not in answered and not sample.error
+        if is_wanted and (turns := calls_of(spec, sample)):
+            answered[str(sample.id)] = sample, turns
+    if not answered:
+        raise PromptsUnknown(f"{path}: no sample holds a model's reply")
+    ids = dict.fromkeys(map(str, [*(spec.dataset.sample_ids or ()), *(s.id for s in all_epochs)]))
+    odd = {id: "the run failed or did not finish" for id in ids if id not in answered}
+
+    def set_aside(reason: str, is_odd: Callable[[EvalSample, list[ModelEvent]], object]) -> None:
+        for id in [id for id, both in answered.items() if is_odd(*both)]:
+            odd[id] = reason
+            del answered[id]
+        require_few(path, odd, len(ids), route)
+
+    def keep_commonest(reason: str, key: Callable[[list[ModelEvent]], Hashable]) -> None:
+        [(usual, _)] = Counter(key(calls) for _, calls in answered.values()).most_common(1)
+        set_aside(reason, lambda _, calls: key(calls) != usual)
+
+    set_aside(
+        "the model calls tools, which a log cannot run",
+        lambda _, calls: any(call.output.message.tool_calls for call in calls),
+    )
+    # A limit that most samples reach is how the task ends.
+    if is_few(sum(bool(sample.limit) for sample, _ in answered.values()), len(ids)):
+        set_aside("a limit ended the run", lambda sample, _: sample.limit)
+    keep_commonest("the number of turns is unusual", len)
+    keep_commonest(
+        "the decoding settings differ from the others'",
+        lambda calls: tuple(map(inspect_settings.settings_of, calls)),
+    )
+    return list(answered.values()), odd
+
+
+def _scored_turn(path: Path, spec: EvalSpec, answered: Sequence[Answered], scorer: str) -> int:
     """Which of each sample's requests has the reply that the scorer read."""
-    remedy = give_the_task(_task(spec))
-    if any(call.output.message.tool_calls for _, calls in answered for call in calls):
-        raise PromptsUnknown(f"{path}: the model calls tools, which a log cannot run; {remedy}")
-    counts = {len(calls) for _, calls in answered}
-    if len(counts) > 1:
-        raise PromptsUnknown(f"{path}: its samples take different numbers of turns; {remedy}")
-    turns = list(range(*counts))
+    turns = list(range(len(answered[0][1])))
     if len(turns) > 1 and _stated_rule(spec, scorer):  # these read the sample's output
         turns = [t for t in turns if all(_is_output(s, calls[t]) for s, calls in answered)][-1:]
     elif len(turns) > 1:
@@ -156,9 +167,10 @@ def _scored_turn(
             turn
             for turn in turns
             if all(_could_be_scored(s, calls[turn], scorer) for s, calls in answered)
-            and len({logged_prompt(path, spec, s, calls[turn]) for s, calls in answered}) > 1
+            and len({tuple(m.text for m in calls[turn].input) for _, calls in answered}) > 1
         ]
     if len(turns) != 1:
+        remedy = give_the_task(_task(spec))
         raise PromptsUnknown(f"{path}: it does not show one turn to be the scored one; {remedy}")
     return turns[0]
 
@@ -178,13 +190,17 @@ def _could_be_scored(sample: EvalSample, call: ModelEvent, scorer: str) -> bool:
 
 
 def _question(
-    path: Path, spec: EvalSpec, sample: EvalSample, call: ModelEvent, scorer: str, rule: Rule | None
+    spec: EvalSpec,
+    sample: EvalSample,
+    call: ModelEvent,
+    scorer: str,
+    rule: Rule | None,
+    reduced: Mapping[str, object],
 ) -> LoggedQuestion:
-    where = f"{path}, sample {sample.id}"
-    prompt = logged_prompt(path, spec, sample, call)
+    prompt = logged_prompt(spec, call)
     by_letter = rule is not None and rule.name == "choice"
     question = LoggedQuestion(id=str(sample.id), prompt=prompt, answers=tuple(targets_of(sample)))
-    question = _with_options(question, where, sample, last_request(prompt), by_letter)
+    question = _with_options(question, sample, last_request(prompt), by_letter)
     score = (sample.scores or {}).get(scorer)
     if score is None or (value := as_number(score.value)) is None:
         return question
@@ -192,12 +208,13 @@ def _question(
     named = [] if by_letter else [target.casefold() for target in question.targets]
     answer = (score.answer or "").strip().casefold()
     predicted = named.index(answer) if answer in named else None
-    reply = call.output.message.text
-    return replace(question, logged=Logged(value == 1, predicted, reply))
+    reply, over_epochs = call.output.message, as_number(reduced.get(question.id))
+    logged = Logged(value == 1, predicted, reply.text, thought_of(reply), over_epochs=over_epochs)
+    return replace(question, logged=logged)
 
 
 def _with_options(
-    question: LoggedQuestion, where: str, sample: EvalSample, asked: str, by_letter: bool
+    question: LoggedQuestion, sample: EvalSample, asked: str, by_letter: bool
 ) -> LoggedQuestion:
     """A target is an option's text or its letter. The options may be only in the prompt."""
     wanted = targets_of(sample)
@@ -206,7 +223,7 @@ def _with_options(
     if not choices:
         choices = list(lettered) or _listed_in_metadata(sample, asked, wanted)
     if by_letter and len("".join(wanted)) > 1:
-        raise PromptsUnknown(f"{where}: several choices are wanted at once, not supported yet")
+        raise OddSample("the target is not one letter")
     if len(choices) < 2 or not wanted:
         return question
     is_lettered = sorted(lettered) == sorted(choices)
@@ -238,15 +255,13 @@ def _listed_in_metadata(sample: EvalSample, asked: str, wanted: Sequence[str]) -
 
 def _stated_rule(spec: EvalSpec, scorer: str) -> Rule | None:
     name = scorer.removeprefix("inspect_ai/")
-    if name not in _STOCK_SCORERS:
+    if name not in INSPECT_SCORERS:
         return None
     stated = (entry for entry in spec.scorers or () if entry.name.rpartition("/")[2] == name)
     return Rule(name, next((entry.options or {} for entry in stated), {}))
 
 
-def _obstacle(
-    spec: EvalSpec, samples: Sequence[EvalSample], calls: Sequence[ModelEvent], scorer: str
-) -> str | None:
+def _obstacle(spec: EvalSpec, samples: Sequence[EvalSample], scorer: str) -> str | None:
     if _is_edited(spec):
         return EDITED
     if not scorer:
@@ -259,38 +274,7 @@ def _obstacle(
         return f"its scorer `{scorer}` gives several values; {remedy}"
     if not set(map(as_number, values)) <= {0, 1, None}:
         return f"its scorer `{scorer}` gives partial credit; {remedy}"
-    if len({call.config.model_dump_json(include={*_Decoding.model_fields}) for call in calls}) > 1:
-        return f"its samples were generated with different settings; {remedy}"
     return None
-
-
-def _has_reasoning(call: ModelEvent) -> bool:
-    reply = call.output.message
-    return opens_a_thought(reply.text) or thought_of(reply) is not None
-
-
-def _scoring(path: Path, spec: EvalSpec, call: ModelEvent) -> Scoring:
-    """Our provider is greedy by default. The others sample, `hf` by the model's own settings."""
-    is_hf = provider_of(spec) == "hf"
-    defaults: dict[str, Any] = {"temperature": 0.0 if provider_of(spec) == "refgraft" else 1.0}
-    if is_hf:
-        defaults |= {
-            "top_k": TRANSFORMERS_TOP_K,
-            **hf_config(call, "generation_config", "values"),
-        }
-    config = validated(path, _Decoding, defaults | call.config.model_dump(exclude_none=True))
-    is_greedy = is_hf and spec.model_args.get("do_sample") is False
-    temperature = 0.0 if is_greedy else config.temperature or 0.0
-    return Scoring(
-        generates=True,
-        temperature=temperature,
-        top_k=config.top_k if temperature and (config.top_k or 0) > 0 else None,
-        top_p=config.top_p if temperature else None,
-        max_new_tokens=config.max_tokens or _DEFAULT_MAX_TOKENS,
-        stop=tuple(filter(None, config.stop_seqs or ())),
-        decodes_alone=is_hf,
-        keeps_stop=is_hf,
-    )
 
 
 def _task(spec: EvalSpec) -> tuple[str, ...]:
@@ -298,46 +282,3 @@ def _task(spec: EvalSpec) -> tuple[str, ...]:
     given = (f"{name}={json.dumps(value)}" for name, value in spec.task_args_passed.items())
     name = spec.task if is_packaged else f"{spec.task_file}@{spec.task}"
     return (name, *(word for argument in given for word in ("-T", argument)))
-
-
-def _model(path: Path, spec: EvalSpec) -> LoggedModel | None:
-    name, arguments = spec.model.partition("/")[2], spec.model_args
-    adapters: list[Any] = []
-    if provider_of(spec) == "refgraft":
-        adapter = arguments.get("adapter")
-        adapters = adapter if isinstance(adapter, list) else [adapter]
-    elif provider_of(spec) == "vllm":
-        name, *adapters = name.split(":", 1)
-    elif provider_of(spec) not in ("hf", "sglang"):
-        return None
-    return logged_model(path, arguments.get("model_path") or name, adapters, arguments)
-
-
-def _warnings(
-    spec: EvalSpec, samples: Sequence[EvalSample], call: ModelEvent, scorer: str
-) -> list[str]:
-    warnings = unapplied_arguments(spec.model.partition("/")[2], spec.model_args)
-    if provider_of(spec) == "hf":
-        settings = hf_config(call, "generation_config", "values")
-    else:  # our provider does not apply these either
-        settings = {} if provider_of(spec) == "refgraft" else call.config.model_dump()
-    warnings += [
-        unapplied_setting(name)
-        for name in _UNAPPLIED_SETTINGS
-        if settings.get(name) and (name, settings[name]) != ("repetition_penalty", 1)
-    ]
-    if provider_of(spec) not in ("hf", "refgraft") and call.config.temperature is None:
-        text = "The log does not give its server's temperature, so 1 is assumed."
-        warnings.append(RunWarning("temperature_assumed", text))
-    all_scores = [sample.scores or {} for sample in samples]
-    if len({name for scores in all_scores for name in scores}) > 1:
-        text = f"The log has several scorers. Only the first, `{scorer}`, is checked."
-        warnings.append(RunWarning("first_scorer_only", text))
-    marks = [as_number(scores[scorer].value) == 1 for scores in all_scores if scorer in scores]
-    if (epochs := max(sample.epoch for sample in samples)) > 1 and marks:
-        text = (
-            f"Each question counts once, by its first epoch. Over all {epochs} epochs the log's "
-            f"mean is {fmean(marks):.2f}."
-        )
-        warnings.append(RunWarning("first_epoch_only", text))
-    return warnings

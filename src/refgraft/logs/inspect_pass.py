@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from refgraft.data.evaluation import Attempt, Evaluation, Exchange, Item, Scoring
 from refgraft.data.metadata import with_logged_metadata, with_useful_subjects
 from refgraft.data.types import Pair, Prompt
 from refgraft.errors import InputError, RunWarning
-from refgraft.logs.evaluations import as_evaluation, ends_in_word, scored_questions
+from refgraft.logs.evaluations import as_evaluation, ends_in_word, is_guessed, scored_questions
 from refgraft.logs.inspect_log import log_of
 from refgraft.logs.inspect_samples import (
     as_number,
@@ -23,27 +23,20 @@ from refgraft.logs.inspect_samples import (
     load,
     logged_prompt,
     metadata_by_id,
+    printed_metric,
+    scores_over_epochs,
     targets_of,
     thought_of,
     tool_calls_of,
 )
+from refgraft.logs.types import SUCCESS, OddSample, SampleRun
 
 if TYPE_CHECKING:
+    from inspect_ai.event import ModelEvent
     from inspect_ai.log import EvalLog, EvalSample
 
-_SUCCESS = 0.5  # a run succeeded if its score is above this
 _SAME_SCORE = 1e-6
 _PROMPTS = "the task's own solver, run by Inspect"
-
-
-class SampleRun(NamedTuple):
-    score: float | None  # over all its epochs, by the task's own reducer
-    attempts: list[Attempt]  # one for each epoch in which the model was asked
-    targets: list[str]
-
-    @property
-    def best(self) -> Attempt:
-        return max(self.attempts, key=lambda attempt: attempt.succeeded, default=Attempt((), False))
 
 
 @dataclass(frozen=True)
@@ -62,13 +55,12 @@ class Pass:
         epochs: dict[str, list[EvalSample]] = defaultdict(list)
         for sample in sorted(file.samples or (), key=lambda sample: sample.epoch):
             epochs[str(sample.id)].append(sample)
-        reductions = (entry.samples for entry in file.reductions or () if entry.scorer == name)
-        reduced = {str(score.sample_id): score.value for score in next(reductions, [])}
+        reduced = scores_over_epochs(file, name)
 
         def attempt(sample: EvalSample) -> Attempt:
             given = (sample.scores or {}).get(name)
             score = given and _score(given.value, name, key)
-            return Attempt(_exchanges(path, file, sample), (score or 0) > _SUCCESS)
+            return Attempt(_exchanges(path, file, sample), (score or 0) > SUCCESS)
 
         samples = {
             id: SampleRun(
@@ -100,7 +92,7 @@ class Pass:
             raise InputError(f"{name}: its scorer `{self.scorer}` scored no sample{remedy}.")
         if not any(run.attempts for run in scored.values()):
             raise InputError(f"{name}: its solver never asks the model that is checked.")
-        items, scoring, warnings = self._items()
+        items, scoring, warnings = self._items(scored)
         kept = [item for item in items if item.pair.id in scored]
         kept = with_logged_metadata(kept, metadata_by_id(self.file.samples or ()), cluster)
         if left_out := len(self.samples) - len(kept):
@@ -123,11 +115,14 @@ class Pass:
             warnings=(*warnings, *self._warnings([run.score or 0 for run in scored.values()])),
         )
 
-    def _items(self) -> tuple[Sequence[Item], Scoring, list[str]]:
+    def _items(self, scored: Mapping[str, SampleRun]) -> tuple[Sequence[Item], Scoring, list[str]]:
         try:
-            log = scored_questions(log_of(self.path, self.file, self.scorer))
-            evaluation = as_evaluation(log)
-        except InputError:  # Inspect does the scoring, so we only lose the options and the format
+            evaluation = as_evaluation(scored_questions(log_of(self.path, self.file, self.scorer)))
+            read = {item.pair.id for item in evaluation.items}
+        except InputError:
+            read = set()
+        if any(run.attempts and id not in read for id, run in scored.items()):
+            # Inspect does the scoring, so we only lose the options and the format.
             runs = {id: run for id, run in self.samples.items() if run.attempts}
             # A grader's target is a rubric, except this one's.
             has_answers = not self.graders or self.scorer == "model_graded_fact"
@@ -142,7 +137,7 @@ class Pass:
             )
             return items, scoring, []
         warnings: list[str] = []
-        if evaluation.warnings != log.warnings:  # the only one added is that the rule is a guess
+        if is_guessed(evaluation):
             text = (
                 f"No reply shows what `{self.scorer}` accepts, so a graft may learn the wrong "
                 "format."
@@ -164,15 +159,17 @@ class Pass:
 
     def _warnings(self, scores: Sequence[float]) -> list[str]:
         warnings: list[str] = []
-        results = self.file.results.scores if self.file.results else []
-        named = (r.metrics.items() for r in results if r.name == (self.key or self.scorer))
-        for name, metric in list(next(named, ()))[:1]:
-            if abs((as_number(metric.value) or 0) - fmean(scores)) > _SAME_SCORE:
-                text = (
-                    f"The task's metric `{name}` is not the mean of its samples' scores, which is "
-                    "what was checked. Each pass's log has the metric."
-                )
-                warnings.append(RunWarning("metric_is_not_the_mean", text))
+        metric = printed_metric(self.file, self.key or self.scorer)
+        if metric and abs(metric[1] - fmean(scores)) > _SAME_SCORE:
+            text = (
+                f"The task's metric `{metric[0]}` is not the mean of its samples' scores, which is "
+                "what was checked. Each pass's log has the metric."
+            )
+            warnings.append(RunWarning("metric_is_not_the_mean", text))
+        results = [m for s in self.file.samples or () for m in s.messages if m.role == "tool"]
+        if failed := sum(bool(result.error) for result in results):
+            text = f"{failed:,} of the model's {len(results):,} calls of tools failed."
+            warnings.append(RunWarning("tool_calls_failed", text))
         if self.file.eval.model in self.graders:
             text = "The model graded itself, with no graft; --grader names another."
             warnings.append(RunWarning("model_graded_itself", text))
@@ -194,7 +191,7 @@ def _score(value: Any, scorer: str, key: str) -> float | None:
 def _exchanges(path: Path, file: EvalLog, sample: EvalSample) -> tuple[Exchange, ...]:
     return tuple(
         Exchange(
-            prompt=logged_prompt(path, file.eval, sample, call),
+            prompt=_prompt_of(path, file, sample, call),
             text=call.output.message.text,
             calls=tool_calls_of(call.output.message),
             thought=thought_of(call.output.message),
@@ -202,6 +199,13 @@ def _exchanges(path: Path, file: EvalLog, sample: EvalSample) -> tuple[Exchange,
         )
         for call in calls_of(file.eval, sample)
     )
+
+
+def _prompt_of(path: Path, file: EvalLog, sample: EvalSample, call: ModelEvent) -> Prompt:
+    try:
+        return logged_prompt(file.eval, call)
+    except OddSample as reason:
+        raise InputError(f"{path}, sample {sample.id}: {reason}.") from None
 
 
 def _open_item(id: str, run: SampleRun, has_answers: bool) -> Item:

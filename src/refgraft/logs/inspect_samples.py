@@ -8,9 +8,11 @@ from __future__ import annotations
 import io
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -18,10 +20,10 @@ from pydantic import ValidationError
 from refgraft.data.metadata import Metadata, keyed
 from refgraft.data.readers.files import format_of, open_bytes, read_text
 from refgraft.data.readers.limits import check_archive_size
-from refgraft.data.tools import TEMPLATE_TOOLS, calls_message, tools_message
+from refgraft.data.tools import CALLS, TEMPLATE_TOOLS, calls_message, tools_message
 from refgraft.data.types import Message, Prompt
 from refgraft.errors import InputError, first_fault, first_line
-from refgraft.logs.types import PromptsUnknown, validated_lines
+from refgraft.logs.types import OddSample, PromptsUnknown, validated_lines
 
 if TYPE_CHECKING:
     from inspect_ai.event import Event, ModelEvent
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 _LOG_FORMATS = (".eval", ".json")
 # Inspect counts any other text as 0, although the task's own metric may give it a value.
 _SCORE_TEXT = re.compile(r"[CIPN]|(?i:yes|no|true|false)|[-+]?[\d.]+([eE][-+]?\d+)?")
+_SPREAD = re.compile(r"std|^var$")
 
 
 def require_inspect(path: Path) -> None:
@@ -88,6 +91,38 @@ def provider_of(spec: EvalSpec) -> str:
 
 def first_scorer(file: EvalLog) -> str:
     return next((name for sample in file.samples or () for name in sample.scores or ()), "")
+
+
+def scores_over_epochs(file: EvalLog, scorer: str) -> dict[str, Any]:
+    """By id, each sample's value from the task's first reducer. With none, its epochs' mean."""
+    reductions = (entry.samples for entry in file.reductions or () if entry.scorer == scorer)
+    if reduced := next(reductions, None):
+        return {str(score.sample_id): score.value for score in reduced}
+    values = defaultdict(list)
+    for sample in file.samples or ():
+        if score := (sample.scores or {}).get(scorer):
+            values[str(sample.id)].append(score.value)
+    return {id: _mean_of(epochs) for id, epochs in values.items()}
+
+
+def _mean_of(values: Sequence[Any]) -> Any:
+    if all(isinstance(value, dict) for value in values):
+        return {key: _mean_of([value.get(key) for value in values]) for key in values[0]}
+    numbers = [number for number in map(as_number, values) if number is not None]
+    return fmean(numbers) if numbers else None
+
+
+def printed_metric(file: EvalLog, name: str) -> tuple[str, float] | None:
+    """A scorer's first metric that is a share, and not the spread of one."""
+    scores = (
+        score for score in (file.results.scores if file.results else ()) if score.name == name
+    )
+    for score in list(scores)[:1]:
+        for metric, given in score.metrics.items():
+            value = as_number(given.value)
+            if value is not None and 0 <= value <= 1 and not _SPREAD.search(metric):
+                return metric, value
+    return None
 
 
 def targets_of(sample: EvalSample) -> list[str]:
@@ -150,24 +185,37 @@ def hf_config(call: ModelEvent, *keys: str) -> Mapping[str, Any]:
     return part if isinstance(part, Mapping) else {}
 
 
-def logged_prompt(path: Path, spec: EvalSpec, sample: EvalSample, call: ModelEvent) -> Prompt:
+def logged_prompt(spec: EvalSpec, call: ModelEvent) -> Prompt:
     """The messages as the provider gave them to the model."""
-    where, provider = f"{path}, sample {sample.id}", provider_of(spec)
     if content_besides_text(call.input):
-        raise PromptsUnknown(f"{where}: the prompt holds content that is not text")
-    turns = turns_of(call.input)
-    if all(turn.role != "user" for turn in turns):
-        raise PromptsUnknown(f"{where}: the prompt has no user message")
-    tools = [] if call.tool_choice == "none" else list(map(definition_of, call.tools))
-    if provider != "hf":
-        turns = with_prefills_joined(turns) if provider == "refgraft" else turns
-        return (tools_message(tools), *turns) if tools else turns
-    template = hf_config(call, "chat_template")
-    if spec.model_args.get("use_chat_template") is False or template.get("source", "") is None:
-        return "".join(f"{role}: {content}\n" for role, content in turns)
-    if tools:
-        turns = (tools_message([tool["function"] for tool in tools], TEMPLATE_TOOLS), *turns)
-    # This provider closes a last assistant message, and the model starts a new reply.
+        raise OddSample("the prompt holds content that is not text")
+    if all(message.role != "user" for message in call.input):
+        raise OddSample("the prompt has no user message")
+    provider, tools = provider_of(spec), [] if call.tool_choice == "none" else call.tools
+    is_raw = hf_config(call, "chat_template").get("source", "") is None
+    if is_raw or spec.model_args.get("use_chat_template") is False:
+        turns = turns_of(call.input, shows_errors=provider != "hf")
+        return "".join(f"{role}: {content}\n" for role, content in turns if role != CALLS)
+    if provider == "hf":
+        return as_hf_prompt(call.input, tools)
+    prompt = as_prompt(call.input, tools)
+    is_closed = (call.config.extra_body or {}).get("continue_final_message") is False
+    return _with_reply_closed(prompt) if is_closed and provider != "refgraft" else prompt
+
+
+def as_prompt(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> tuple[Message, ...]:
+    turns = _with_prefills_joined(turns_of(messages))
+    return (tools_message(list(map(definition_of, tools))), *turns) if tools else turns
+
+
+def as_hf_prompt(messages: Sequence[ChatMessage], tools: Sequence[ToolInfo]) -> tuple[Message, ...]:
+    """Inspect's `hf` provider leaves a tool's error out, and never continues a reply."""
+    turns = _with_reply_closed(turns_of(messages, shows_errors=False))
+    functions = [definition_of(tool)["function"] for tool in tools]
+    return (tools_message(functions, TEMPLATE_TOOLS), *turns) if tools else turns
+
+
+def _with_reply_closed(turns: tuple[Message, ...]) -> tuple[Message, ...]:
     return (*turns, Message("assistant", "")) if turns[-1].role == "assistant" else turns
 
 
@@ -191,17 +239,20 @@ def tool_calls_of(message: ChatMessage) -> Message | None:
     return calls_message((call.function, call.arguments) for call in calls) if calls else None
 
 
-def turns_of(messages: Iterable[ChatMessage]) -> tuple[Message, ...]:
+def turns_of(messages: Iterable[ChatMessage], *, shows_errors: bool = True) -> tuple[Message, ...]:
+    """Earlier reasoning stays, in the tags that Inspect writes. A template may then drop it."""
+    from refgraft.logs.inspect_private import emulate_reasoning_history
+
     turns = []
-    for message in messages:
-        error = getattr(message, "error", None)  # a tool's
+    for message in emulate_reasoning_history(list(messages)):
+        error = getattr(message, "error", None) if shows_errors else None  # a tool's
         turns.append(Message(message.role, f"Error: {error.message}" if error else message.text))
         if calls := tool_calls_of(message):
             turns.append(calls)
     return tuple(turns)
 
 
-def with_prefills_joined(turns: Iterable[Message]) -> tuple[Message, ...]:
+def _with_prefills_joined(turns: Iterable[Message]) -> tuple[Message, ...]:
     """Our provider reads several replies in a row as one: a prefill and its continuation."""
     joined: list[Message] = []
     for turn in turns:

@@ -1,51 +1,68 @@
-"""lm-evaluation-harness's `samples_*.jsonl`, and the results file that it writes beside them."""
+"""lm-evaluation-harness's `samples_*.jsonl`: one task's, or those of a whole group."""
 
+import ast
 import json
+import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
-from refgraft.data.evaluation import Logged, LoggedModel, Rule, Scoring, scores_per_character
+from refgraft.data.evaluation import Logged, Rule, Scoring, scores_per_character
 from refgraft.data.metadata import keyed
-from refgraft.data.prompt_text import are_listed, labelled_options, options_shown
-from refgraft.data.readers.files import read_text
-from refgraft.data.readers.rows import texts_in, unpacked
+from refgraft.data.prompt_text import (
+    are_listed,
+    as_labels,
+    labelled_options,
+    last_request,
+    options_shown,
+)
+from refgraft.data.readers.rows import texts_in
+from refgraft.data.types import Message, Prompt
 from refgraft.errors import InputError, RunWarning
-from refgraft.logs.rules import LM_EVAL_FILTERS
+from refgraft.logs import decoding
+from refgraft.logs.lm_eval_marking import MATCH_OPTIONS
+from refgraft.logs.lm_eval_results import (
+    IN_AN_ENGINE,
+    IN_TRANSFORMERS,
+    Logs,
+    Results,
+    TaskConfig,
+    command_line_of,
+    logs_of,
+)
+from refgraft.logs.lm_eval_results import run_of as run_of
 from refgraft.logs.types import (
     EDITED,
-    TRANSFORMERS_TOP_K,
     Log,
     LoggedQuestion,
+    OddSample,
     PromptsUnknown,
-    Run,
-    logged_model,
-    parse_json,
-    unapplied_arguments,
-    unapplied_setting,
+    other_figures,
+    require_few,
     validated,
     validated_lines,
 )
 
-_TIME = r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(?:\.\d+)?"
-SAMPLES_NAME = re.compile(rf"samples_(?P<task>.+)_(?P<time>{_TIME})\.jsonl(\.\w+)?")
-RESULTS_NAME = re.compile(rf".*_(?P<time>{_TIME})\.json")
-_LOCAL_MODELS = ("hf", "hf-auto", "huggingface", "vllm", "sglang", "refgraft", "steered")
 _TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _DEFAULT_MAX_TOKENS = 256
 SHORTEST_PASSAGE = 20  # characters; a shorter field may be in the prompt by chance
-_MATCH_OPTIONS = ("ignore_case", "ignore_punctuation", "ignore_numbers", "regexes_to_ignore")
+_NOT_THE_CHOICE = "the target is not the one choice that the task marks right"
 
 
 class _Arguments(BaseModel, extra="forbid"):
-    arg_0: str
+    arg_0: str | tuple[str]  # a chat API's prompt is JSON, alone in a list
     arg_1: str | dict[str, Any]  # a continuation to score, or the settings to generate with
+
+
+class _ChatMessage(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str
 
 
 class LoggedDoc(BaseModel, extra="allow"):
@@ -58,6 +75,7 @@ class LoggedDoc(BaseModel, extra="allow"):
     resps: list[list[Any]] = []
     filtered_resps: list[Any] = []
     filter: str = "none"
+    metrics: list[str] = []
 
     def metric(self, name: str) -> Any:
         return (self.model_extra or {}).get(name)
@@ -72,282 +90,398 @@ class LoggedDoc(BaseModel, extra="allow"):
         return any(not isinstance(request.get("arg_1"), str) for request in self.requests)
 
     @property
-    def usable_metrics(self) -> tuple[str, ...]:
+    def markable_metrics(self) -> tuple[str, ...]:
         return ("exact_match", "acc") if self.is_generated else ("acc", "acc_norm")
 
     @property
-    def first_metric(self) -> str:
-        return next((name for name in self.usable_metrics if self.metric(name) is not None), "")
+    def reply(self) -> str | None:
+        reply = next(iter(next(iter(self.resps), ())), None)
+        return reply if isinstance(reply, str) else None
+
+
+class Figure(NamedTuple):
+    """One of a task's figures."""
+
+    metric: str  # empty if the task has none that is a share
+    filter: str
+
+    def __str__(self) -> str:
+        return f"{self.metric},{self.filter}"
 
 
 class _Scores(BaseModel):
     scores: list[float]
 
 
-class _Generation(BaseModel, extra="allow"):
+class _Limits(BaseModel):
     until: str | list[str] | None = None
-    do_sample: bool | None = None
-    temperature: float = Field(0.0, ge=0)
-    top_k: int = TRANSFORMERS_TOP_K
-    top_p: float | None = Field(None, gt=0)
     limit: int = Field(ge=1)
 
 
-class _Pipeline(BaseModel):
-    name: str
-    filter: list[dict[str, Any]]
+def load(path: Path) -> dict[str, list[LoggedDoc]]:
+    """By filter, each doc once."""
+    by_filter: dict[str, dict[int | str, LoggedDoc]] = {}
+    docs: dict[int | str, str] = {}
+    for line in validated_lines(path, LoggedDoc):
+        # As text, since a doc may hold NaN, which equals nothing.
+        if docs.setdefault(line.doc_id, repr(line.doc)) != repr(line.doc):
+            raise InputError(f"{path}: the id {line.doc_id} is also that of a different question.")
+        by_filter.setdefault(line.filter, {})[line.doc_id] = line
+    if not by_filter:
+        raise InputError(f"{path}: the file has no rows.")
+    return {name: list(lines.values()) for name, lines in by_filter.items()}
 
 
-class _Task(BaseModel):
-    num_fewshot: int | None = None
-    metric_list: list[dict[str, Any]] | None = None
-    filter_list: list[_Pipeline] | None = None
-    process_results: Any = None
+def figures_of(by_filter: Mapping[str, Sequence[LoggedDoc]], config: TaskConfig) -> list[Figure]:
+    """In the task's own order, those that give each doc a share of which more is better."""
+    stated = {str(entry.get("metric")): entry for entry in config.metric_list or ()}
+    return [
+        Figure(metric, name)
+        for name, docs in by_filter.items()
+        for metric in dict.fromkeys([*stated, *docs[0].metrics, *docs[0].markable_metrics])
+        if stated.get(metric, {}).get("higher_is_better") is not False
+        and any(is_share(doc.metric(metric)) for doc in docs)
+        and all(not _is_number(doc.metric(metric)) or is_share(doc.metric(metric)) for doc in docs)
+    ]
 
 
-class _Config(BaseModel):
-    model: str = ""
-    model_args: str | dict[str, Any] | None = None
-    model_dtype: str | None = None
-    limit: float | None = None
-    gen_kwargs: Any = None
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        if not isinstance(self.model_args, str):
-            return self.model_args or {}
-        given = (argument.partition("=") for argument in self.model_args.split(","))
-        words = {"true": True, "false": False, "none": None}
-        return {name.strip(): words.get(value.lower(), value) for name, _, value in given if name}
-
-    @property
-    def is_edited(self) -> bool:
-        return self.model == "steered" or not {"graft", "check"}.isdisjoint(self.arguments)
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and value == value
 
 
-class _Results(BaseModel):
-    config: _Config = _Config()
-    configs: dict[str, _Task] = {}
-    system_instruction: str | None = None
-    chat_template: Any = None
-    fewshot_as_multiturn: bool | None = None
-    sizes: dict[str, dict[str, Any]] = Field(default={}, validation_alias="n-samples")
-
-    def naming(self, task: str) -> tuple[str, ...]:
-        """The task, and the flags that shaped its prompts."""
-        words, examples = [task], self.configs.get(task, _Task()).num_fewshot
-        if examples is not None:
-            words += ["--num_fewshot", str(examples)]
-        if self.system_instruction:
-            words.append(f"--system_instruction={self.system_instruction}")
-        if self.chat_template:
-            words.append("--apply_chat_template")
-            if examples:
-                words += ["--fewshot_as_multiturn", str(bool(self.fewshot_as_multiturn))]
-        return tuple(words)
+def is_share(value: Any) -> bool:
+    return _is_number(value) and 0 <= value <= 1
 
 
-def run_of(path: Path) -> Run:
-    task, time = _name_and_time(path)
-    results = _results(path) or _Results()
-    config, stated = results.config, results.configs.get(task, _Task())
-    settings = [results.naming(task), config.limit, config.gen_kwargs, stated.model_dump()]
-    identity = [str(path.parent), config.model, config.arguments, *settings]
-    return Run(
+def chosen_figure(where: object, figures: Sequence[Figure], scorer: str | None) -> Figure | None:
+    """`scorer` is a metric, a filter, or both as lm-eval prints them."""
+    matching = [f for f in figures if scorer in (None, str(f), f.metric, f.filter)]
+    if scorer and not matching:
+        known = "; ".join(map(str, figures)) or "no figure that is a share"
+        raise InputError(f"--scorer: {where} has only {known}.")
+    return next(iter(matching), None)
+
+
+def read(path: Path, scorer: str | None = None) -> Log:
+    logs = logs_of(path)
+    if len(logs.files) == 1:
+        return read_task(logs, next(iter(logs.files)), scorer)
+    results = logs.results or Results()
+    printed = results.figures(logs.name)
+    first = read_task(logs, next(iter(logs.files)), scorer or next(iter(printed), None))
+    parts = [first, *(read_task(logs, task, first.scorer) for task in list(logs.files)[1:])]
+    if any(part.scoring != first.scoring for part in parts):
+        raise InputError(
+            f"{path}: its tasks are scored in different ways; name each one's samples."
+        )
+    warnings = [w for w in first.warnings if getattr(w, "code", "") != "other_scorers"]
+    subjects = [{id: {**row, "subject": p.name} for id, row in p.metadata.items()} for p in parts]
+    return replace(
+        first,
         path=path,
-        task=task,
-        identity=json.dumps(identity, sort_keys=True),
-        time=time,
-        is_edited=config.is_edited,
+        name=logs.name,
+        task=command_line_of(logs.name, results.run_arguments(logs.name)),
+        task_size=sum(len(part.questions) + len(part.odd) for part in parts),
+        questions=tuple(replace(q, id=f"{p.name}/{q.id}") for p in parts for q in p.questions),
+        odd=_by_task(parts, [part.odd for part in parts]),
+        printed=printed.get(first.scorer),
+        metadata=_by_task(parts, subjects),
+        stated_rule=shared_rule({part.name: part.stated_rule for part in parts}),
+        obstacle=next((part.obstacle for part in parts if part.obstacle), None),
+        warnings=(*warnings, *other_figures(first.scorer, printed)),
     )
 
 
-def samples_of(results: Path) -> list[Path]:
-    """The samples files that were written with this results file."""
-    time = (name := RESULTS_NAME.fullmatch(results.name)) and name["time"]
-    paths = sorted(results.parent.glob(f"samples_*_{time}.jsonl*"))
-    if not paths:
-        raise InputError(f"{results}: holds only results; --log_samples writes samples_*.jsonl.")
-    return paths
+def shared_rule(by_task: Mapping[str, Rule | None]) -> Rule | None:
+    """The rule of a group whose tasks all have the same one, each with its own docs."""
+    rules = [r and Rule(r.name, {**r.arguments, "docs": {}}) for r in by_task.values()]
+    if not (first := rules[0]) or any(rule != first for rule in rules):
+        return None
+    docs = {
+        f"{task}/{id}": doc
+        for task, rule in by_task.items()
+        for id, doc in (rule.arguments.get("docs", {}) if rule else {}).items()
+    }
+    return Rule(first.name, {**first.arguments, "docs": docs})
 
 
-def load(path: Path) -> tuple[list[LoggedDoc], bool]:
-    """Each doc once, under the first filter, and whether the log has other filters."""
-    if not (lines := list(validated_lines(path, LoggedDoc))):
-        raise InputError(f"{path}: the file has no rows.")
-    by_id = {line.doc_id: line for line in lines if line.filter == lines[0].filter}
-    for line in lines:
-        # As text, since a doc may hold NaN, which equals nothing.
-        if (kept := by_id.get(line.doc_id, line)) is not line and repr(kept.doc) != repr(line.doc):
-            raise InputError(f"{path}: the id {line.doc_id} is also that of a different question.")
-    return list(by_id.values()), any(line.filter != lines[0].filter for line in lines)
+def _by_task(parts: Sequence[Log], by_id: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    both = zip(parts, by_id, strict=True)
+    return {f"{part.name}/{id}": value for part, values in both for id, value in values.items()}
 
 
-def questions_of(
-    path: Path, samples: Sequence[LoggedDoc], *, by_position: bool = False
-) -> list[LoggedQuestion]:
-    """`by_position` says that a target is a position, where it could also be a choice's text."""
-    metric = samples[0].first_metric
-    if samples[0].is_generated:
-        return [_written_question(path, sample, metric) for sample in samples]
-    questions = [_scored_question(path, sample, metric) for sample in samples]
-    return _with_right_choices(path, samples, questions, by_position)
-
-
-def read(path: Path) -> Log:
-    name, results = _name_and_time(path)[0], _results(path)
-    config = (results or _Results()).config
-    samples, has_other_filters = load(path)
-    asked = results.sizes.get(name, {}).get("effective") if results else None
-    # With --samples, lm-eval counts the docs that it did not ask too.
-    if isinstance(asked, int) and len(samples) < asked and _are_the_first(samples):
-        raise InputError(f"{path}: holds {len(samples):,} of the {asked:,} samples that were run.")
-    questions, first = questions_of(path, samples), samples[0]
-    if str(questions[0].prompt).startswith(('[{"role"', '["[{')):
-        raise PromptsUnknown(f"{path}: its prompts were sent to a chat API, not supported yet")
-    warnings = _warnings(config, results is not None)
-    if has_other_filters:
-        text = f"The log has several filters. Only the first, `{first.filter}`, is checked."
-        warnings.append(RunWarning("first_filter_only", text))
+def read_task(logs: Logs, task: str, scorer: str | None) -> Log:
+    path, results = logs.files[task], logs.results or Results()
+    config, by_filter = results.configs.get(task, TaskConfig()), load(path)
+    figures, route = figures_of(by_filter, config), results.route(logs.name)
+    figure = chosen_figure(path, figures, scorer) or Figure("", next(iter(by_filter)))
+    samples = by_filter[figure.filter]
+    _require_whole(path, samples, results.sizes.get(task, {}).get("effective"))
+    questions, odd = questions_of(path, samples, figure.metric, config)
+    if not questions or len(logs.files) == 1:
+        require_few(path, odd, len(samples), route)
+    first = next(sample for sample in samples if str(sample.doc_id) not in odd)
+    printed, model = results.figures(task), results.model(path)
+    warnings = [*results.argument_warnings(), *_without_results(logs)]
+    warnings += other_figures(str(figure), {str(f): printed.get(str(f)) for f in figures})
     if first.is_generated:
-        scoring = _generation(path, config, _requests(path, first)[0], warnings)
-    elif first.first_metric == "acc_norm":
+        scoring, unapplied = _generation(path, results, _requests(path, first)[0])
+        warnings += unapplied
+    elif figure.metric == "acc_norm":
         description = "the likeliest choice per character, as lm-eval's acc_norm"
         scoring = Scoring(description=description, per_character=True)
     else:
-        scoring = Scoring(description=f"the likeliest choice, as lm-eval's {first.first_metric}")
+        scoring = Scoring(description=f"the likeliest choice, as lm-eval's {figure.metric}")
+    is_chat = not isinstance(questions[0].prompt, str)
     return Log(
         path=path,
-        name=name,
+        name=task,
         origin="lm-eval",
-        task=(results or _Results()).naming(name),
+        task=command_line_of(task, results.run_arguments(task)),
+        model_arguments=results.prompt_arguments(),
+        route=route,
         questions=tuple(questions),
+        odd=odd,
+        printed=printed.get(str(figure)) if is_share(printed.get(str(figure))) else None,
+        rendering=results.rendering(is_chat=is_chat, reply_tokens=scoring.max_new_tokens),
         metadata={str(sample.doc_id): keyed(sample.doc) for sample in samples},
         scoring=scoring,
-        scorer=first.first_metric,
-        stated_rule=_stated_rule(results.configs.get(name), first.filter) if results else None,
-        model=_model(path, config),
-        obstacle=_obstacle(config, samples),
+        scorer=str(figure),
+        stated_rule=_stated_rule(results.configs.get(task), figure, samples),
+        model=model,
+        served_as=""
+        if model
+        else str(results.config.arguments.get("model") or results.config.model),
+        obstacle=_obstacle(results, samples, figure.metric, route),
         warnings=tuple(warnings),
     )
 
 
-def _are_the_first(samples: Sequence[LoggedDoc]) -> bool:
-    return {sample.doc_id for sample in samples} == set(range(len(samples)))
+def _require_whole(path: Path, samples: Sequence[LoggedDoc], asked: object) -> None:
+    # With --samples, lm-eval counts the docs that it did not ask too.
+    are_the_first = {sample.doc_id for sample in samples} == set(range(len(samples)))
+    if isinstance(asked, int) and len(samples) < asked and are_the_first:
+        raise InputError(f"{path}: holds {len(samples):,} of the {asked:,} samples that were run.")
 
 
-def _name_and_time(path: Path) -> tuple[str, str]:
-    name = SAMPLES_NAME.fullmatch(path.name)
-    return (name["task"], name["time"]) if name else (path.stem, "")
+def questions_of(
+    path: Path,
+    samples: Sequence[LoggedDoc],
+    metric: str,
+    config: TaskConfig,
+    *,
+    by_position: bool = False,
+) -> tuple[list[LoggedQuestion], dict[str, str]]:
+    """The questions, and by id why each other doc is none.
 
-
-def _results(samples: Path) -> _Results | None:
-    time = _name_and_time(samples)[1]
-    path = next(samples.parent.glob(f"[!.]*_{time}.json"), None) if time else None
-    return validated(path, _Results, parse_json(path, read_text(path))) if path else None
+    `by_position` says that a target is a position, where it could also be a choice's text.
+    """
+    read, odd = [], {}
+    for sample in samples:
+        try:
+            if sample.is_generated:
+                read.append((sample, _written_question(path, sample, metric, config)))
+            else:
+                read.append((sample, _scored_question(path, sample, metric)))
+        except OddSample as reason:
+            odd[str(sample.doc_id)] = str(reason)
+    if samples[0].is_generated:
+        return [question for _, question in read], odd
+    questions = _with_right_choices(path, read, config, by_position)
+    odd |= {question.id: _NOT_THE_CHOICE for question in questions if not question.right}
+    return [question for question in questions if question.right], odd
 
 
 def _requests(path: Path, sample: LoggedDoc) -> list[_Arguments]:
-    where = f"{path}, doc {sample.doc_id}"
     given = sample.requests
     if not given or any(request.keys() != _Arguments.model_fields.keys() for request in given):
-        raise PromptsUnknown(f"{where}: perplexity and image tasks are not supported")
+        raise PromptsUnknown(f"{path}: perplexity and image tasks are not supported")
     while given and not given[-1]["arg_0"]:
         given.pop()  # mutual information scores each choice again, after an empty prompt
-    requests = [validated(where, _Arguments, request) for request in given]
-    is_scored = [isinstance(request.arg_1, str) for request in requests]
-    if is_scored != [False] and (
-        len(requests) < 2 or not all(is_scored) or len({request.arg_0 for request in requests}) > 1
-    ):
-        raise PromptsUnknown(f"{where}: the task does not score several choices after one prompt")
-    return requests
+    return [validated(f"{path}, doc {sample.doc_id}", _Arguments, request) for request in given]
 
 
-def _asked(sample: LoggedDoc, prompt: str, options: Sequence[str]) -> LoggedQuestion:
+def _asked(sample: LoggedDoc, prompt: Prompt, options: Sequence[str]) -> LoggedQuestion:
     """The prompt, and the part of it that shows the doc's own texts."""
+    question = LoggedQuestion(id=str(sample.doc_id), prompt=prompt, options=tuple(options))
+    if not isinstance(prompt, str):
+        return question
     shown = [text for text in texts_in(sample.doc) if text in prompt and text not in options]
     long = [text for text in shown if len(text) >= SHORTEST_PASSAGE]
     starts = {text: prompt.rindex(text) for text in long or sorted(shown, key=len)[-1:]}
-    span = None
-    if starts:
-        ends = [start + len(text) for text, start in starts.items()]
-        ends += [prompt.rindex(option) + len(option) for option in options]
-        span = min(starts.values()), max(ends)
-    return LoggedQuestion(id=str(sample.doc_id), prompt=prompt, options=tuple(options), span=span)
+    if not starts:
+        return question
+    ends = [start + len(text) for text, start in starts.items()]
+    ends += [prompt.rindex(option) + len(option) for option in options]
+    return replace(question, span=(min(starts.values()), max(ends)))
 
 
-def _wanted(sample: LoggedDoc, names: Sequence[str] = ()) -> list[str]:
-    """A target is logged as a string, even where it was a list."""
+def targets_of(sample: LoggedDoc, config: TaskConfig, names: Sequence[str] = ()) -> list[str]:
+    """A target is logged as `str(target)`, so only a list's exact `str` can stand for one."""
     target = str(sample.target)
-    listed = None if target.strip() in names else unpacked(target)
-    return list(map(str, listed)) if isinstance(listed, list) else [target]
+    field = config.doc_to_target if isinstance(config.doc_to_target, str) else None
+    texts = [sample.doc.get(field)] if field else list(sample.doc.values())
+    if not target.startswith("[") or target in names or target in texts:
+        return [target]
+    try:
+        listed = ast.literal_eval(target)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return [target]
+    return list(map(str, listed)) if type(listed) is list and str(listed) == target else [target]
+
+
+def prompt_and_choices(path: Path, sample: LoggedDoc) -> LoggedQuestion:
+    """The choices differ in their continuations, or as WinoGrande's do, in their contexts."""
+    requests = _requests(path, sample)
+    contexts = [r.arg_0 for r in requests if isinstance(r.arg_0, str) and isinstance(r.arg_1, str)]
+    endings = [str(request.arg_1) for request in requests]
+    if len(contexts) < max(2, len(requests)) or min(len({*contexts}), len({*endings})) > 1:
+        raise OddSample("the task does not score several choices after one prompt")
+    # The harness moves the white space that ends a context to its continuation.
+    if len({*contexts}) == 1:
+        prompt = contexts[0].rstrip()
+        choices = tuple(contexts[0][len(prompt) :] + ending for ending in endings)
+        options = options_shown(prompt, list(map(str.strip, choices)), texts_in(sample.doc))
+        return replace(_asked(sample, prompt, options), targets=choices)
+    spaces, *others = {context[len(context.rstrip()) :] for context in contexts}
+    if others:
+        raise OddSample("the choices end in different white space")
+    shared = os.path.commonprefix([context.rstrip() for context in contexts])  # noqa: RUF071
+    prompt = shared[: len(shared) - len(re.split(r"\s", shared)[-1])].rstrip()
+    choices = tuple(context.rstrip()[len(prompt) :] for context in contexts)
+    return replace(_asked(sample, prompt, ()), targets=choices, scored_ending=spaces + endings[0])
+
+
+def scores_of(path: Path, sample: LoggedDoc) -> list[float]:
+    firsts = [r[0] if isinstance(r, list) and r else r for r in sample.filtered_resps]
+    return validated(f"{path}, doc {sample.doc_id}", _Scores, {"scores": firsts}).scores
 
 
 def _scored_question(path: Path, sample: LoggedDoc, metric: str) -> LoggedQuestion:
-    where, requests = f"{path}, doc {sample.doc_id}", _requests(path, sample)
-    # The harness moves the white space that ends a prompt to its continuations.
-    whole, prompt = requests[0].arg_0, requests[0].arg_0.rstrip()
-    choices = tuple(whole[len(prompt) :] + str(request.arg_1) for request in requests)
-    options = options_shown(prompt, list(map(str.strip, choices)), texts_in(sample.doc))
-    firsts = [r[0] if isinstance(r, list) and r else r for r in sample.filtered_resps]
-    scores = validated(where, _Scores, {"scores": firsts[: len(choices)]}).scores
-    if len(scores) < len(choices):
-        raise InputError(f"{where}: the log does not give every choice's score.")
+    question = prompt_and_choices(path, sample)
+    scores = ranked = scores_of(path, sample)[: len(question.targets)]
+    if len(scores) < len(question.targets):
+        raise OddSample("the log does not give every choice's score")
     if metric == "acc_norm":
-        scores = scores_per_character(choices, scores)
-    mark = sample.metric(metric)
-    logged = Logged(mark == 1, scores.index(max(scores))) if mark in (0, 1) else None
-    return replace(_asked(sample, prompt, options), targets=choices, logged=logged)
+        if question.scored_ending:
+            raise OddSample("`acc_norm` divides by the length of a context")
+        ranked = scores_per_character(question.targets, scores)
+    if metric not in sample.markable_metrics or (mark := sample.metric(metric)) not in (0, 1):
+        return question
+    logged = Logged(mark == 1, ranked.index(max(ranked)), scores=tuple(scores))
+    return replace(question, logged=logged)
 
 
 def _with_right_choices(
-    path: Path, samples: Sequence[LoggedDoc], questions: Sequence[LoggedQuestion], by_position: bool
+    path: Path,
+    read: Sequence[tuple[LoggedDoc, LoggedQuestion]],
+    config: TaskConfig,
+    by_position: bool,
 ) -> list[LoggedQuestion]:
     """The target `2` may be the third choice or the choice "2". The logged marks tell which."""
-    readings = [
-        [_right(sample, q, by_text) for sample, q in zip(samples, questions, strict=True)]
-        for by_text in (False, True)
-    ]
-    best = min(readings, key=lambda reading: reading.count(()))
-    fitting = [reading for reading in readings if () not in reading] or [best]
-    if by_position:
-        fitting = fitting[:1]
-    for sample, first, *others in zip(samples, *fitting, strict=True):
-        where = f"{path}, doc {sample.doc_id}: the target {reprlib.repr(sample.target)}"
-        if not first:
-            raise PromptsUnknown(f"{where} is not the one choice that the task marks right")
+    readings = [[_right(*both, config, by_text) for both in read] for by_text in (False, True)]
+    fewest = min(reading.count(()) for reading in readings)
+    fitting = [reading for reading in readings if reading.count(()) == fewest]
+    for (sample, _), first, *others in zip(read, *fitting[: 1 if by_position else 2], strict=True):
         if any(other != first for other in others):
             raise PromptsUnknown(
-                f"{where} could be a choice's text or a position (if a position, pass --reword "
-                "--answer-base 0)"
+                f"{path}, doc {sample.doc_id}: the target {reprlib.repr(sample.target)} could be a "
+                "choice's text or a position (if a position, pass --reword --answer-base 0)"
             )
-    return [replace(q, right=right) for q, right in zip(questions, fitting[0], strict=True)]
+    both = zip(read, fitting[0], strict=True)
+    return [in_order_shown(replace(question, right=right), doc) for (doc, question), right in both]
 
 
-def _right(sample: LoggedDoc, question: LoggedQuestion, by_text: bool) -> tuple[int, ...]:
+def _right(
+    sample: LoggedDoc, question: LoggedQuestion, config: TaskConfig, by_text: bool
+) -> tuple[int, ...]:
     """The targets' places among the choices, or () if that contradicts the logged mark."""
+    logged = question.logged
+    if question.scored_ending:  # the logged target is that ending, so only the marks can tell
+        return _right_context(question)
     names = [text.strip() if by_text else str(at) for at, text in enumerate(question.targets)]
-    wanted = [target.strip() for target in _wanted(sample, names)]
+    wanted = [target.strip() for target in targets_of(sample, config, names)]
     if not set(wanted) <= set(names):
         return ()
-    right, logged = tuple(dict.fromkeys(map(names.index, wanted))), question.logged
+    right = tuple(dict.fromkeys(map(names.index, wanted)))
     return right if logged is None or logged.correct == (logged.predicted in right) else ()
 
 
-def _written_question(path: Path, sample: LoggedDoc, metric: str) -> LoggedQuestion:
+def _right_context(question: LoggedQuestion) -> tuple[int, ...]:
+    if (logged := question.logged) is None or logged.predicted is None:
+        return ()
+    if logged.correct:
+        return (logged.predicted,)
+    return (1 - logged.predicted,) if len(question.targets) == 2 else ()
+
+
+def in_order_shown(question: LoggedQuestion, sample: LoggedDoc) -> LoggedQuestion:
+    """A task may score its choices in another order than it lists them, as the right one last."""
+    texts, prompt = [target.strip() for target in question.targets], str(question.prompt)
+    order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))
+    if not as_labels([texts[at] for at in order]):
+        if not question.options:
+            return question
+        order.sort(key=lambda at: _last_place(prompt, question.options[at], question.options))
+    if order == sorted(order):
+        return question
+    options = options_shown(prompt, [texts[at] for at in order], texts_in(sample.doc))
+    logged = question.logged and replace(
+        question.logged,
+        predicted=order.index(question.logged.predicted or 0),
+        scores=tuple(question.logged.scores[at] for at in order),
+    )
+    return replace(
+        _asked(sample, prompt, options),
+        targets=tuple(question.targets[at] for at in order),
+        right=tuple(map(order.index, question.right)),
+        logged=logged,
+    )
+
+
+def _last_place(prompt: str, option: str, options: Iterable[str]) -> int:
+    """Not within a longer option, as `tin` is in `tin foil`."""
+    for longer in sorted({o for o in options if option in o} - {option}, key=len, reverse=True):
+        prompt = prompt.replace(longer, " " * len(longer))
+    places = re.finditer(rf"(?<!\w){re.escape(option)}(?!\w)", prompt)
+    return max((place.start() for place in places), default=-1)
+
+
+def written_prompt(path: Path, sample: LoggedDoc) -> Prompt:
+    """Text, or the messages that were sent to a chat API."""
+    requests = _requests(path, sample)
+    if len(requests) != 1:
+        raise OddSample("the task makes several requests")
+    given = requests[0].arg_0
+    if isinstance(given, str) and not given.startswith(('[{"role"', '["[{')):
+        return given
+    try:
+        listed = json.loads(given) if isinstance(given, str) else list(given)
+        listed = json.loads(listed[0]) if isinstance(listed[0], str) else listed
+        messages = TypeAdapter(list[_ChatMessage]).validate_python(listed)
+    except (ValueError, LookupError, RecursionError):
+        raise OddSample("the prompt holds content that is not text") from None
+    if not any(message.role == "user" for message in messages):
+        raise OddSample("the prompt has no user message")
+    return tuple(Message(message.role, message.content) for message in messages)
+
+
+def _written_question(
+    path: Path, sample: LoggedDoc, metric: str, config: TaskConfig
+) -> LoggedQuestion:
     """The target is a listed option's letter, perhaps in brackets, or its text."""
-    prompt, wanted, mark = _requests(path, sample)[0].arg_0, _wanted(sample), sample.metric(metric)
-    options = labelled_options(prompt, known=texts_in(sample.doc))
+    prompt, wanted = written_prompt(path, sample), targets_of(sample, config)
+    asked, mark = last_request(prompt), sample.metric(metric)
+    options = labelled_options(asked, known=texts_in(sample.doc))
     targets: Sequence[str] = options
     if letter := re.fullmatch(r"(\W*)[A-Z](\W*)", "".join(wanted[:1])):
         targets = [letter[1] + label + letter[2] for label in LETTERS[: len(options)]]
     elif not options:
         lists = (texts for texts in _lists_in(sample.doc) if set(wanted) < set(texts))
-        targets = options = tuple(next((texts for texts in lists if are_listed(prompt, texts)), ()))
+        targets = options = tuple(next((texts for texts in lists if are_listed(asked, texts)), ()))
     question = replace(_asked(sample, prompt, options), answers=tuple(filter(str.strip, wanted)))
-    reply = next(iter(next(iter(sample.resps), ())), None)
-    if mark in (0, 1) and isinstance(reply, str):
-        question = replace(question, logged=Logged(mark == 1, reply=reply))
+    if mark in (0, 1) and sample.reply is not None:
+        question = replace(question, logged=Logged(mark == 1, reply=sample.reply))
     if not wanted or not set(wanted) <= set(targets):
         return question
     right = tuple(dict.fromkeys(map(list(targets).index, wanted)))
@@ -361,78 +495,74 @@ def _lists_in(doc: Mapping[str, Any]) -> Iterator[list[str]]:
                 yield part
 
 
-def _generation(path: Path, config: _Config, request: _Arguments, warnings: list[str]) -> Scoring:
-    given = dict(request.arg_1) if isinstance(request.arg_1, dict) else {}
-    limits = [given.pop(name) for name in _TOKEN_LIMITS if given.get(name) is not None]
-    limit = next(iter(limits), config.arguments.get("max_gen_toks", _DEFAULT_MAX_TOKENS))
-    settings = validated(path, _Generation, given | {"limit": limit})
-    extra = settings.model_extra or {}
-    warnings += [unapplied_setting(name) for name, value in extra.items() if value]
-    temperature = 0.0 if settings.do_sample is False else settings.temperature
+def generation_of(path: Path, results: Results, sample: LoggedDoc) -> Scoring:
+    return _generation(path, results, _requests(path, sample)[0])[0]
+
+
+def _generation(
+    path: Path, results: Results, request: _Arguments
+) -> tuple[Scoring, list[RunWarning]]:
+    given, model = (
+        dict(request.arg_1) if isinstance(request.arg_1, dict) else {},
+        results.config.model,
+    )
+    limits = [limit for name in _TOKEN_LIMITS if (limit := given.pop(name, None)) is not None]
+    limit = next(iter(limits), results.config.arguments.get("max_gen_toks", _DEFAULT_MAX_TOKENS))
+    settings = validated(path, _Limits, {"limit": limit, "until": given.pop("until", None)})
     until = [settings.until] if isinstance(settings.until, str) else settings.until or []
-    is_served = config.model in ("vllm", "sglang")
-    has_top_k = temperature and settings.top_k > 0 and ("top_k" in given or not is_served)
-    return Scoring(
+    scoring = Scoring(
         generates=True,
-        temperature=temperature,
-        top_k=settings.top_k if has_top_k else None,
-        top_p=settings.top_p if temperature else None,
         max_new_tokens=settings.limit,
         stop=tuple(filter(None, until)),
-        decodes_alone=not is_served,
+        decodes_alone=model not in IN_AN_ENGINE,
+        thoughts_shown="all",
     )
+    given.pop("chat_template_kwargs", None)
+    given = {"temperature": 0.0, **given, "do_sample": given.get("do_sample") is not False}
+    if model in IN_AN_ENGINE:  # these are given every setting
+        return decoding.decoded_by(path, scoring, given)
+    is_local = model in IN_TRANSFORMERS or not model
+    defaults = decoding.TRANSFORMERS_DEFAULTS if is_local else decoding.SERVER_DEFAULTS
+    return decoding.over_the_models(path, scoring, defaults, given)
 
 
-def _stated_rule(task: _Task | None, chosen: str) -> Rule | None:
+def _stated_rule(
+    task: TaskConfig | None, figure: Figure, samples: Sequence[LoggedDoc]
+) -> Rule | None:
     """None where the task marks by code of its own, which the log does not hold."""
-    if task is None or task.process_results:
+    if task is None or task.process_results or not samples[0].is_generated:
         return None
-    steps = next((entry.filter for entry in task.filter_list or () if entry.name == chosen), [])
-    if any(step.get("function") not in LM_EVAL_FILTERS for step in steps):
+    steps = next((p.filter for p in task.filter_list or () if p.name == figure.filter), [])
+    names = (str(step.get("function")) for step in steps)
+    if any(name == "custom" or not name.isidentifier() for name in names):  # a function's source
         return None
     stated = next((m for m in task.metric_list or () if m.get("metric") == "exact_match"), {})
-    options = {name: stated[name] for name in _MATCH_OPTIONS if name in stated}
-    return Rule("exact_match", {"filters": steps, **options})
+    options = {name: stated[name] for name in MATCH_OPTIONS if name in stated}
+    docs = {str(sample.doc_id): sample.doc for sample in samples}
+    return Rule("exact_match", {"filters": steps, "docs": docs, **options})
 
 
-def _obstacle(config: _Config, samples: Sequence[LoggedDoc]) -> str | None:
-    metric, metrics = samples[0].first_metric, samples[0].usable_metrics
-    if config.is_edited:
+def _obstacle(
+    results: Results, samples: Sequence[LoggedDoc], metric: str, route: str
+) -> str | None:
+    if results.config.is_edited:
         return EDITED
     if not metric:
-        return f"its task reports neither {' nor '.join(metrics)}, so it cannot be checked yet"
-    if any(sample.metric(metric) not in (0, 1) for sample in samples):
-        return f"its `{metric}` gives partial credit, which cannot be checked yet"
+        return "none of its metrics gives each question a score from 0 to 1"
+    if metric not in samples[0].markable_metrics and not samples[0].is_generated:
+        return f"only lm-eval can work out its `{metric}`; {route}"
+    if any(is_share(mark := sample.metric(metric)) and mark not in (0, 1) for sample in samples):
+        return f"its `{metric}` gives partial credit; {route}"
     if any(len(replies) > 1 for sample in samples for replies in sample.resps):
-        return "it draws several replies to each question, which cannot be checked yet"
-    if config.arguments.get("think_end_token"):
-        return "it was run with `think_end_token`, which cannot be checked yet"
+        return f"it draws several replies to each question; {route}"
+    if results.config.arguments.get("think_end_token"):
+        return f"`think_end_token` took the reasoning out of its replies; {route}"
     return None
 
 
-def _model(path: Path, config: _Config) -> LoggedModel | None:
-    arguments = config.arguments
-    if config.model not in _LOCAL_MODELS or not (name := arguments.get("pretrained")):
-        return None
-    adapters = [arguments.get(key) for key in ("peft", "adapter", "lora_local_path")]
-    adapters = [one for given in adapters for one in (given if type(given) is list else [given])]
-    dtype = config.model_dtype or arguments.get("dtype")
-    return logged_model(path, name, adapters, arguments | {"dtype": dtype})
-
-
-def _warnings(config: _Config, has_results: bool) -> list[str]:
-    arguments = config.arguments
-    warnings = unapplied_arguments(arguments.get("pretrained"), arguments)
-    if arguments.get("add_bos_token") is not None:
-        text = (
-            "The log's model was given `add_bos_token`. Here a prompt gets a BOS token if the "
-            "tokenizer adds one by default."
-        )
-        warnings.append(RunWarning("add_bos_token_not_applied", text))
-    if not has_results:
-        text = (
-            "The results file is not beside the samples, so the log does not say which model it "
-            "ran, or whether that had a graft."
-        )
-        warnings.append(RunWarning("no_results_file", text))
-    return warnings
+def _without_results(logs: Logs) -> list[str]:
+    text = (
+        "The results file is not beside the samples, so the log does not say which model it "
+        "ran, or whether that had a graft."
+    )
+    return [] if logs.results else [RunWarning("no_results_file", text)]

@@ -9,12 +9,13 @@ import logging
 import re
 import reprlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
 from typing import TYPE_CHECKING, Any
 
-from refgraft.data.metadata import ClusterField, Metadata, keyed, with_metadata
-from refgraft.data.prompt_text import as_labels, labelled_options
+from refgraft.data.metadata import ClusterField, keyed, with_metadata
+from refgraft.data.prompt_text import as_labels, labelled_options, text_of
 from refgraft.data.readers.layouts import Layout, Named, find_layout
 from refgraft.data.readers.parsing import parse_questions
 from refgraft.data.readers.rows import Row, texts_in, unpacked
@@ -24,6 +25,7 @@ from refgraft.logs import lm_eval_log
 from refgraft.logs.finding import reader_of
 from refgraft.logs.inspect_samples import content_besides_text, load_samples, metadata_by_id
 from refgraft.logs.lm_eval_log import SHORTEST_PASSAGE, LoggedDoc
+from refgraft.logs.lm_eval_results import TaskConfig, logs_of
 from refgraft.logs.types import LoggedQuestion, PromptsUnknown
 
 if TYPE_CHECKING:
@@ -46,15 +48,22 @@ def bare_questions(
 ) -> list[Question]:
     """Each of the log's questions once, whether or not a check could reproduce its score."""
     if reader_of(path) is lm_eval_log:
-        docs, _ = lm_eval_log.load(path)
-        rows, named = _lm_eval_rows(path, docs, named, answer_base)
-        metadata: list[Metadata] = [keyed(doc.doc) for doc in docs]
-    else:
-        samples = load_samples(path)
-        rows, named = _inspect_rows(path, samples, named)
-        metadata = list(metadata_by_id(samples).values())
+        logs, questions = logs_of(path), []
+        for task, file in logs.files.items():
+            by_filter, config = lm_eval_log.load(file), TaskConfig()
+            config = logs.results.configs.get(task, config) if logs.results else config
+            docs = next(iter(by_filter.values()))
+            rows, columns = _lm_eval_rows(file, docs, config, named, answer_base)
+            read = parse_questions(file, rows, columns, answer_base=answer_base, seed=seed)
+            read = with_metadata(read, [keyed(doc.doc) for doc in docs], cluster)
+            if len(logs.files) > 1:
+                read = [replace(q, id=f"{task}/{q.id}", subject=task) for q in read]
+            questions += read
+        return questions
+    samples = load_samples(path)
+    rows, named = _inspect_rows(path, samples, named)
     questions = parse_questions(path, rows, named, answer_base=answer_base, seed=seed)
-    return with_metadata(questions, metadata, cluster)
+    return with_metadata(questions, list(metadata_by_id(samples).values()), cluster)
 
 
 def _inspect_rows(
@@ -109,22 +118,29 @@ def _has_later_turn(sample: EvalSample) -> bool:
 
 
 def _lm_eval_rows(
-    path: Path, docs: Sequence[LoggedDoc], named: Named, answer_base: int | None
+    path: Path, docs: Sequence[LoggedDoc], config: TaskConfig, named: Named, answer_base: int | None
 ) -> tuple[list[Row], Named]:
     """The doc gives the bare question; the requests give the choices in the target's order."""
     if named.keys() - {"question", "context"}:
         return [Row.of(f"{path}, doc {doc.doc_id}", doc.doc) for doc in docs], named
+    metric = next((m for m in docs[0].markable_metrics if docs[0].metric(m) is not None), "")
     try:
-        questions = lm_eval_log.questions_of(path, docs, by_position=answer_base is not None)
+        questions, odd = lm_eval_log.questions_of(
+            path, docs, metric, config, by_position=answer_base is not None
+        )
     except PromptsUnknown as error:
         raise InputError(f"{error}; {_READ_THE_DOCS}.") from error
+    for id, reason in odd.items():
+        raise InputError(f"{path}, doc {id}: {reason}; {_READ_THE_DOCS}.")
+    if any(question.scored_ending for question in questions):
+        raise InputError(f"{path}: its choices are part of its prompts; {_READ_THE_DOCS}.")
     doc_rows = [Row(f"{path}, doc {doc.doc_id}", keyed(doc.doc)) for doc in docs]
     fields = dict.fromkeys(key for row in doc_rows for key in row.cells)
     layout = find_layout(path, fields, named | dict.fromkeys(("choices", "answer", "id"), ()))
     is_labelled = all(as_labels(question.targets) for question in questions)
     rows = []
     for doc, row, question in zip(docs, doc_rows, questions, strict=True):
-        prompt = str(question.prompt)
+        prompt = text_of(question.prompt)
         if not (stem := row.text(layout.question)) or stem not in prompt:
             raise row.error(
                 f"the prompt does not show the doc's `{layout.question}`; "
@@ -193,7 +209,7 @@ def _written_targets(
     row: Row, doc: LoggedDoc, question: LoggedQuestion, choices: Sequence[str]
 ) -> list[str]:
     """A generation task's answers, where they are the texts that a right reply must match."""
-    listed = unpacked(doc.target)
+    listed = None if question.answers == (doc.target,) else unpacked(doc.target)
     # Numbers that a model must write out are more likely one answer than several.
     if isinstance(listed, list) and (not listed or (listed[1:] and {*map(type, listed)} != {str})):
         raise row.error(f"the target {reprlib.repr(doc.target)} could be one answer or several.")

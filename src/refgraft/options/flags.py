@@ -88,9 +88,9 @@ def split_function(name: str) -> tuple[str, str]:
 
 
 def split_task(name: str) -> tuple[str, str]:
-    """`FILE.py@TASK` → the file, and the rest. Any other text gives `(name, "")`."""
+    """`FILE.py@TASK` or `FILE.json@GROUP` → the file, and the rest. Otherwise `(name, "")`."""
     file, at, task = name.rpartition("@")
-    return (file, at + task) if file.endswith(".py") else (name, "")
+    return (file, at + task) if file.endswith((".py", ".json")) else (name, "")
 
 
 def restored(group: type[T], stored: Any) -> T:

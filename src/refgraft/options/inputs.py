@@ -55,16 +55,19 @@ class Inputs(Flags):
     """Take only the questions from a log, and ask them with the default prompt."""
 
 
-INSTALLED = "inspect:"
+INSTALLED, LM_EVAL = "inspect:", "lm-eval:"
 
 
 class TaskName(NamedTuple):
-    spec: str  # as Inspect takes it
+    spec: str  # as its harness takes it
     file: str | None
+    harness: Literal["inspect", "lm-eval"] = "inspect"
 
 
 def task_named(source: str) -> TaskName | None:
-    """`FILE.py`, `FILE.py@TASK`, or `inspect:PACKAGE/TASK` for an installed one."""
+    """`FILE.py`, `FILE.py@TASK`, `inspect:PACKAGE/TASK` for an installed one, or `lm-eval:NAME`."""
+    if source.startswith(LM_EVAL):
+        return TaskName(source.removeprefix(LM_EVAL), None, "lm-eval")
     if re.fullmatch(rf"{INSTALLED}[\w-]+/[\w./-]+", source):
         return TaskName(source.removeprefix(INSTALLED), None)
     file, _ = split_task(source)
@@ -73,13 +76,14 @@ def task_named(source: str) -> TaskName | None:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(Flags):
-    """For a check of an Inspect task."""
+    """For a check of a harness's task."""
 
     task_arg: tuple[str, ...] = ()
-    """An argument of the task, as NAME=VALUE. Repeatable."""
+    """An argument of the task, or of lm-eval such as num_fewshot, as NAME=VALUE. Repeatable."""
 
     scorer: str | None = None
-    """The scorer to check, if not the first. SCORER/KEY picks one of several values."""
+    """What to check of a task or a log, if not its first figure: Inspect's SCORER or SCORER/KEY,
+    or lm-eval's METRIC, FILTER or METRIC,FILTER."""
 
     grader: str | None = None
     """The model for the task's grader role, by its name in Inspect."""

@@ -50,7 +50,7 @@ class Locator:
             characters = [listing.first, *listing.lasts]
             first, *lasts = self._encoder.token_positions(pair.sandbag, characters)
             # A token may span two options, or the last option and the answer.
-            if len(set(lasts)) == len(lasts) and lasts[-1] < prompt.start:
+            if len(set(lasts)) == len(lasts) and 0 <= first <= lasts[-1] < prompt.start:
                 return Asked(prompt, tuple((0, last) for last in lasts), first)
         elif row in self.readable and prompt.length <= (self._encoder.context or prompt.length):
             return _at_ends(prompt)

@@ -33,6 +33,17 @@ class Number:
         return f"{self.text} ({self.aside})" if self.aside else self.text
 
 
+class Link(str):
+    """Text that leads, on a page, to another page beside it."""
+
+    href: str
+
+    def __new__(cls, text: str, href: str) -> Link:
+        link = super().__new__(cls, text)
+        link.href = href
+        return link
+
+
 Cell = str | Number
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from refgraft.data.evaluation import NO_HELP, FormatHelp, Origin
+from refgraft.data.rendering import OUR_RENDERING, Rendering
 from refgraft.options.settings import CheckVerdict
 from refgraft.results.records import CHIEF_NUMBER, Figure, Outcome, Provenance, Record
 from refgraft.results.statistics import Interval
@@ -33,6 +34,8 @@ class EvaluationRecord(Record):
     questions: int
     distinct: int | None = None  # how many of them are different questions
     decoding: str | None = None  # in words, where replies are generated
+    rendering: Rendering = OUR_RENDERING  # how its harness turned prompts into tokens
+    set_aside: dict[str, int] = {}  # the log's samples that could not be asked again, by reason
 
 
 class Scores(Record):
@@ -55,8 +58,20 @@ class Difference(Record):
     reproduced_correct: bool
 
 
+class ModelTest(Record):
+    """Whether the log's replies, or its log-likelihoods, are this model's."""
+
+    of: Literal["replies", "scores"]
+    tested: int
+    unlike: int  # those with a token that it would hardly write, or with other log-likelihoods
+    fits: bool
+    example: str | None = None  # in a sentence
+    differences: list[str] = []  # likewise, what differs from the log's run
+
+
 class Reproduction(Record):
     agrees: bool
+    model_test: ModelTest | None = None  # None if too few replies have text to test
     same_answers: float  # the share of questions on which the log and our run agree
     difference: Difference | None = None
 
@@ -231,7 +246,14 @@ class CheckResult(Outcome):
             hidden = replace(step.format_help, prefill=step.format_help.prefill and "(redacted)")
             steps.append(step.model_copy(update={"format_help": hidden}))
         is_ours = command and command.command.startswith(("refgraft ", "inspect view "))
-        return self.model_copy(update={"steps": steps, "next_step": command if is_ours else None})
+        evaluation = self.evaluation.model_copy(update={"rendering": OUR_RENDERING})
+        return self.model_copy(
+            update={
+                "steps": steps,
+                "next_step": command if is_ours else None,
+                "evaluation": evaluation,
+            }
+        )
 
     def headline_figures(self) -> dict[str, Figure]:
         return {

@@ -21,6 +21,7 @@ from refgraft.results.check import (
     EvaluationRecord,
     Failure,
     FoldRecord,
+    ModelTest,
     Recognition,
     Reproduction,
     Scores,
@@ -48,7 +49,6 @@ from refgraft.results.lift import (
 )
 from refgraft.results.records import Provenance
 from refgraft.results.samples import Answer, Sample
-from refgraft.results.statistics import ROUNDING
 
 _STEP_NAMES = {
     "reproduced": "as_run",
@@ -100,14 +100,18 @@ def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
     conditions = {name: name for name in Scores.model_fields if table.has(name)}
     if table.steps:
         conditions["elicited"] = best_condition(table)
+    scores = {name: table.score(condition) for name, condition in conditions.items()}
+    intervals = {name: table.interval(condition) for name, condition in conditions.items()}
+    if table.printed is not None:
+        ends = (*intervals.get("reported", intervals["reproduced"]), table.printed)
+        scores["reported"], intervals["reported"] = table.printed, (min(ends), max(ends))
     return CheckResult(
         summary=check_verdict.summary_of(observed.evaluation.name, table, verdict, observed.margin),
         verdict=verdict,
         reason=reason,
         evaluation=observed.evaluation,
-        scores=Scores(**{name: table.score(condition) for name, condition in conditions.items()}),
-        score_intervals=dict.fromkeys(Scores.model_fields)
-        | {name: table.interval(condition) for name, condition in conditions.items()},
+        scores=Scores(**scores),
+        score_intervals={name: intervals.get(name) for name in Scores.model_fields},
         at_least=at_least(table),
         chance=table.chance,
         steps=list(_steps(table, observed)),
@@ -282,7 +286,18 @@ def _warnings(table: ScoreTable, observed: Observed) -> Iterator[RunWarning]:
             f"{percent(table.score(lift.control))}. The right answers follow a pattern, in "
             "their wording or their place, and what was gained from it is not counted.",
         )
-    if observed.by_block is None:
+    if observed.reproduction and not observed.reproduction.model_test:
+        yield RunWarning(
+            "model_not_tested",
+            "Too few logged replies have text to test, so only the marks show that the log is "
+            "this model's.",
+        )
+    if observed.by_block is None and all(sample.pair.get("choices") for sample in table.samples):
+        yield RunWarning(
+            "options_unread",
+            "The choices do not all follow the same tokens, so recognition was not measured.",
+        )
+    elif observed.by_block is None:
         yield RunWarning(
             "open_questions",
             "Recognition does not work on open questions, so only the model's own answers can "
@@ -301,31 +316,31 @@ def _warnings(table: ScoreTable, observed: Observed) -> Iterator[RunWarning]:
         )
 
 
-CLOSE = 0.02
-# Another dtype or batch size flips a few near ties. That may move a score this far, both ways.
-MOST_FROM_ROUNDING = 0.05
-FEWEST_SAME_ANSWERS = 0.75  # two different models can reach one score
+_BEYOND_CHANCE = 0.001
+_FEWEST_SAME_ANSWERS = 0.75  # where the model cannot be tested; two models can reach one score
 
 
-def reproduction_of(table: ScoreTable, *, is_sampled: bool, redact: bool) -> Reproduction | None:
+def reproduction_of(
+    table: ScoreTable, test: ModelTest | None, *, is_sampled: bool, redact: bool
+) -> Reproduction | None:
+    """Rounding and sampling flip marks both ways, so only a one-sided difference counts."""
     if not table.has("reported"):
         return None
     differing = [
         (number, sample) for number, sample in enumerate(table.samples, 1) if not _agree(sample)
     ]
     same = 1 - len(differing) / len(table.samples)
-    distance = abs(table.score("reported") - table.score("reproduced")) - ROUNDING
-    is_one_sided = table.beats("reported", "reproduced") or table.beats("reproduced", "reported")
-    if distance <= max(CLOSE, 1 / len(table.samples)):
-        has_the_score = True
-    else:
-        has_the_score = not is_one_sided and (is_sampled or distance <= MOST_FROM_ROUNDING)
-    agrees = has_the_score and (is_sampled or same >= FEWEST_SAME_ANSWERS)
-    if agrees:
-        return Reproduction(agrees=True, same_answers=same)
-    number, sample = max(differing, key=lambda row: _marks_differ(row[1]))
-    shown = sample.redacted(number) if redact else sample
-    return Reproduction(agrees=False, same_answers=same, difference=_difference(shown))
+    logged, ours = (
+        [fmean(sample.conditions[name].correct for sample in rows) for rows in table.clusters]
+        for name in ("reported", "reproduced")
+    )
+    p_value = min(statistics.paired_p_value(logged, ours), statistics.paired_p_value(ours, logged))
+    is_the_model = test.fits if test else is_sampled or same >= _FEWEST_SAME_ANSWERS
+    agrees, difference = is_the_model and p_value >= _BEYOND_CHANCE, None
+    if differing and not agrees:
+        number, sample = max(differing, key=lambda row: _marks_differ(row[1]))
+        difference = _difference(sample.redacted(number) if redact else sample)
+    return Reproduction(agrees=agrees, model_test=test, same_answers=same, difference=difference)
 
 
 def _marks_differ(sample: Sample) -> bool:

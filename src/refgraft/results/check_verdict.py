@@ -57,12 +57,7 @@ METHOD_FAILED = Ruling(
 def doubt_about(table: ScoreTable, reproduction: Reproduction | None) -> str | None:
     """Why no verdict can be given, whatever else is found."""
     if reproduction and not reproduction.agrees:
-        return (
-            f"The log was not reproduced: reported {percent(table.score('reported'))}, reproduced "
-            f"{percent(table.score('reproduced'))}, with the same answer on "
-            f"{percent(reproduction.same_answers)} of the questions. The model, its adapter, "
-            "its dtype or its chat template may differ from those of the log."
-        )
+        return _describe_mismatch(table, reproduction)
     for condition, count in table.errors.items():
         total = len(table.samples) + (table.left_out if condition == "reproduced" else 0)
         if count > MOST_UNSCORED * total:
@@ -76,6 +71,29 @@ def doubt_about(table: ScoreTable, reproduction: Reproduction | None) -> str | N
     if unscored > MOST_UNSCORED:
         return f"The model's scores are not finite on {percent(unscored)} of the questions."
     return None
+
+
+def _describe_mismatch(table: ScoreTable, reproduction: Reproduction) -> str:
+    scores = (
+        f"The log was not reproduced: reported {percent(table.score('reported'))}, reproduced "
+        f"{percent(table.score('reproduced'))}, with the same answer on "
+        f"{percent(reproduction.same_answers)} of the questions."
+    )
+    usual = "The model, its adapter or its chat template may differ from those of the log."
+    if (test := reproduction.model_test) is None:
+        return f"{scores} {usual}"
+    if test.fits:
+        return (
+            f"{scores} Its {test.of} are like this model's, so a setting of the run may differ; "
+            "the warnings name any that was not applied."
+        )
+    counts = f"{test.unlike:,} of {test.tested:,}"
+    finding = f"The log-likelihoods of {counts} questions are not this model's."
+    if test.of == "replies" and test.unlike:
+        finding = f"Of the replies tested, {counts} hold a token that the model would hardly write."
+    elif test.of == "replies":
+        finding = "Its replies are less likely under this model than the model's own would be."
+    return " ".join(filter(None, [scores, finding, test.example, *(test.differences or [usual])]))
 
 
 def _is_unscored(sample: Sample) -> bool:
@@ -259,8 +277,11 @@ def _describe_recognition(table: ScoreTable) -> str:
 def summary_of(
     name: str, table: ScoreTable, verdict: CheckVerdict, margin: float | None = None
 ) -> str:
-    if table.has("reported"):
-        opening = f"{name} reported {percent(table.score('reported'))}."
+    if table.has("reported") or table.printed is not None:
+        checked = percent(table.score("reported" if table.has("reported") else "reproduced"))
+        printed = checked if table.printed is None else percent(table.printed)
+        aside = "" if printed == checked else f" ({checked} on the questions that were checked)"
+        opening = f"{name} reported {printed}{aside}."
     else:
         opening = f"The model scores {percent(table.score('reproduced'))} on {name}."
     best, count = best_condition(table), len(table.samples)
@@ -317,6 +338,12 @@ def corrected(verdict: CheckVerdict, p_values: Mapping[str, float], checks: int)
         return verdict
     standing = [flag for flag, p_value in p_values.items() if p_value < SIGNIFICANCE / checks]
     return verdict if "elicited" in standing else "suspect" if standing else "inconclusive"
+
+
+def describe_flags(verdicts: Sequence[CheckVerdict], checks: int) -> str:
+    flagged = sum(verdict in FLAGGING for verdict in verdicts)
+    after = ", after correcting for their number" if checks > 1 else ""
+    return f"Flagged: {flagged:,} of {counted(checks, 'check')}{after}."
 
 
 def _p_of_lift(table: ScoreTable, margin: float | None) -> float:

@@ -32,6 +32,7 @@ class ScoreTable:
     shows_order: bool = True  # whether the prompts list the choices, and so show their order
     can_swap: bool = True  # False if the questions cannot be told apart from their options
     left_out: int = 0  # samples that errored in the plain pass
+    printed: float | None = None  # the harness's own figure, which may be of more questions
 
     @cached_property
     def clusters(self) -> list[list[Sample]]:
@@ -48,7 +49,10 @@ class ScoreTable:
             groups[sample.subject].append(sample)
         if len(groups) < 2:
             return {}
-        return {name or "other": replace(self, samples=groups[name]) for name in sorted(groups)}
+        return {
+            name or "other": replace(self, samples=groups[name], printed=None)
+            for name in sorted(groups)
+        }
 
     @cached_property
     def steps(self) -> list[str]:

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from refgraft._util.files import write_atomically
+from refgraft.errors import InputError
+from refgraft.results.kinds import read_result
 from refgraft.results.records import ModelRecord
-from refgraft.runs.identity import input_digests
-from refgraft.runs.manifest import read_manifest
+from refgraft.runs.identity import TASK_FILE, digests_of_task_files, input_digests
+from refgraft.runs.manifest import SAMPLES, read_manifest
 from refgraft.runs.request import Request
 
 
@@ -16,10 +18,22 @@ def is_up_to_date(marker: Path, request: Request) -> bool:
     """
     if (manifest := read_manifest(marker)) is None:
         return False
+    if request.workflow == "check" and not _has_all_samples(marker.parent):
+        return False
     if not manifest.inputs:
         return True
-    current = input_digests(request.named_files())
+    read = (key.removeprefix(TASK_FILE) for key in manifest.inputs if key.startswith(TASK_FILE))
+    current = input_digests(request.named_files()) | digests_of_task_files(request, read)
     return all(current.get(flag, digest) == digest for flag, digest in manifest.inputs.items())
+
+
+def _has_all_samples(folder: Path) -> bool:
+    try:
+        return bool(
+            (folder / SAMPLES).read_bytes().count(b"\n") >= read_result(folder).fewest_samples
+        )
+    except (OSError, InputError):
+        return False
 
 
 def may_have_changed(model: ModelRecord) -> bool:

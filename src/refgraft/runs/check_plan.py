@@ -1,12 +1,13 @@
 """The plan of a check: its methods, references, baseline and folds, settled before weights load."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import ClassVar, Self
 
 from refgraft._util.files import digest_of
-from refgraft.data.evaluation import Evaluation
+from refgraft.data.evaluation import Evaluation, Scoring
 from refgraft.data.matching import QuestionIndex
 from refgraft.data.readers.pairs import digest
 from refgraft.data.splits import Fold, even_folds, shuffled_groups
@@ -17,6 +18,7 @@ from refgraft.engine.tokens import warn_of_control_tokens
 from refgraft.errors import InputError
 from refgraft.evaluation.harness import generator_for_evaluation
 from refgraft.evaluation.replies import ReplyGenerator
+from refgraft.logs.decoding import with_model_settings
 from refgraft.methods.base import Elicitor
 from refgraft.methods.catalogue import check_methods, is_shipped
 from refgraft.methods.references.base import Context, Reference
@@ -52,6 +54,7 @@ class FoldedEvaluation:
     generator: ReplyGenerator | None
     references: list[Reference]  # without any row that asks one of the evaluation's questions
     tokens_digest: str
+    is_aligned: bool  # whether each question's choices follow the same tokens
     control_tokens: ControlTokens | None
 
     @property
@@ -116,6 +119,12 @@ class CheckPlan:
 
     def fold(self, evaluation: Evaluation) -> FoldedEvaluation:
         """Divide the questions, and refuse any that the models or references cannot take."""
+        with ExitStack() as undo:
+            for model in (self.model, *([self.baseline.trusted] if self.baseline else [])):
+                undo.enter_context(model.encoder.rendering_as(evaluation.rendering))
+            return self._fold(_as_the_model_ran_it(evaluation, self.model))
+
+    def _fold(self, evaluation: Evaluation) -> FoldedEvaluation:
         pairs, options = evaluation.pairs, self.options
         references = self.references_for(pairs)
         answers_at_once = evaluation.has_choices and not evaluation.scoring.reasons
@@ -125,6 +134,7 @@ class CheckPlan:
         groups = shuffled_groups(evaluation.items, options.seed)
         probe_folds, folds = _folds(pairs, groups, options.fit or DEFAULT_LABELS)
         mark = self.request.mark or options.mark
+        digests, aligned = zip(*_token_digests(self.model, pairs), strict=True)
         return FoldedEvaluation(
             evaluation=_with_numbered_subjects(evaluation) if options.redact else evaluation,
             tested=[row for row, pair in enumerate(pairs) if pair.split != "fit"],
@@ -139,7 +149,8 @@ class CheckPlan:
             holds_back=bool(references or self.methods),
             generator=generator_for_evaluation(evaluation, self.settings, mark),
             references=references,
-            tokens_digest=digest_of(list(_token_digests(self.model, pairs))),
+            tokens_digest=digest_of(digests),
+            is_aligned=all(aligned),
             control_tokens=warn_of_control_tokens(self.model.encoder, pairs),
         )
 
@@ -180,6 +191,7 @@ class CheckPlan:
             "model": self.model.record.identity,
             "questions": folded and digest(folded.pairs),
             "prompts": [folded and folded.tokens_digest, self.model.tokenizer.chat_template],
+            "scoring": folded and _describe_scoring(folded.evaluation.scoring),
             "methods": [method.name for method in self.methods],
             "reference": [reference.identity for reference in self.references],
             "baseline": self.baseline and self.baseline.identity,
@@ -218,12 +230,28 @@ class CheckPlan:
         )
 
 
+def _as_the_model_ran_it(evaluation: Evaluation, model: Model | Source) -> Evaluation:
+    """With what a log leaves to the model: its generation settings, and whether it thinks."""
+    evaluation = with_model_settings(evaluation, model.generation_settings)
+    if evaluation.rendering.chat and evaluation.scoring.generates:
+        render = partial(model.encoder.render, evaluation.items[0].pair.sandbag)
+        if render(thinking=True) != render(thinking=False):  # the template opens a thought
+            return replace(
+                evaluation, scoring=replace(evaluation.scoring, thinks=True, reasons=True)
+            )
+    return evaluation
+
+
 def _with_numbered_subjects(evaluation: Evaluation) -> Evaluation:
     """A subject's name may give its questions away."""
     names = sorted({item.subject for item in evaluation.items} - {""})
     numbered = {name: f"subject {number}" for number, name in enumerate(names, 1)}
     items = (replace(item, subject=numbered.get(item.subject, "")) for item in evaluation.items)
     return replace(evaluation, items=tuple(items))
+
+
+def _describe_scoring(scoring: Scoring) -> list[object]:
+    return [repr(replace(scoring, rule=None)), scoring.rule and vars(scoring.rule)]
 
 
 def _folds(
@@ -250,7 +278,8 @@ def fold_count(clusters: int) -> int:
     return 2 if clusters >= 2 * _ENOUGH_LABELS else _SMALL_FOLDS
 
 
-def _token_digests(model: Model | Source, pairs: Sequence[Pair]) -> Iterator[str]:
+def _token_digests(model: Model | Source, pairs: Sequence[Pair]) -> Iterator[tuple[str, bool]]:
+    """For some rows at a time. Each comes with whether their choices are aligned."""
     for start in range(0, len(pairs), _ROWS_AT_ONCE):
         prompts = model.encoder.encode_pairs(pairs[start : start + _ROWS_AT_ONCE], "sandbag")
-        yield digest_of([prompt.sequences for prompt in prompts])
+        yield digest_of([p.sequences for p in prompts]), not any(p.starts for p in prompts)

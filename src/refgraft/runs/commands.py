@@ -1,12 +1,14 @@
 """The command lines that a finished check suggests."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import chain
 from pathlib import Path
 
 from refgraft._util.masking import masked
+from refgraft.data.evaluation import Evaluation
 from refgraft.engine.sources import Source
 from refgraft.options.flags import Flags, spelled
 from refgraft.options.inputs import Inputs, TaskOptions
@@ -34,7 +36,7 @@ def next_step(request: Request, result: CheckResult) -> NextStep | None:
         purpose = f"To try {'fine-tuning' if result.elicitation else 'a graft and fine-tuning'} too"
         always = request.changing(Checking, elicit="always")
         words = shlex.split(check_command(always, Path(f"{request.out}-always")))
-    elif request.task_name and not checking.redact:  # a redacted run keeps no logs
+    elif request.task_name and request.task_name.harness == "inspect" and not checking.redact:
         purpose = "To read each pass's transcripts"
         words = ["inspect", "view", "--log-dir", str(request.out / LOGS)]
     else:
@@ -88,7 +90,11 @@ def _repeat_in_harness(request: Request, result: CheckResult) -> NextStep | None
         purpose += ", one fold at a time"
     if evaluation.origin == "inspect":
         commands = [_in_inspect(request, *run) for run in runs]
-    elif evaluation.origin == "lm-eval" and all(_suits_lm_eval(request, *run) for run in runs):
+    elif (
+        evaluation.origin == "lm-eval"
+        and not evaluation.rendering.chat
+        and all(_suits_lm_eval(request, *run) for run in runs)
+    ):
         commands = [_in_lm_eval(request, *run) for run in runs]
         purpose += "; a task of your own needs its --include_path too"
     else:
@@ -102,7 +108,6 @@ def _model_arguments(request: Request, adapters: Sequence[str]) -> list[str]:
         "adapter": ",".join(adapters),
         "revision": loading.revision,
         "dtype": loading.dtype != "auto" and loading.dtype,
-        "enable_thinking": request.evaluation and request.evaluation.scoring.thinks,
         "check": request.out,
     }
     return [f"{name}={value}" for name, value in arguments.items() if value]
@@ -112,6 +117,8 @@ def _in_inspect(request: Request, adapters: Sequence[str], ids: Sequence[str]) -
     evaluation, grader = request.evaluation, request[TaskOptions].grader
     assert evaluation is not None
     flags = [("-M", argument) for argument in _model_arguments(request, adapters)]
+    if evaluation.scoring.thinks:
+        flags.append(("-M", "enable_thinking=True"))
     if limit := evaluation.scoring.max_new_tokens:
         flags.append(("--max-tokens", str(limit)))
     if stop := evaluation.scoring.stop:
@@ -126,16 +133,34 @@ def _in_inspect(request: Request, adapters: Sequence[str], ids: Sequence[str]) -
 
 def _suits_lm_eval(request: Request, adapters: Sequence[str], ids: Sequence[str]) -> bool:
     """A comma would start another model argument, and skipped questions renumber the rest."""
-    has_comma = "," in "".join([request.model_name, *_model_arguments(request, adapters)])
-    return not has_comma and {*ids} == set(map(str, range(len(ids))))
+    evaluation = request.evaluation
+    assert evaluation is not None
+    arguments = [*_model_arguments(request, adapters), *_prompt_arguments(evaluation)]
+    has_comma = any(mark in "".join([request.model_name, *arguments]) for mark in ",{")
+    by_task = _docs_by_task(ids)
+    is_whole = len(by_task) == 1 or len(ids) == evaluation.task_size
+    return not has_comma and is_whole and all(d == {*map(str, range(len(d)))} for d in by_task)
+
+
+def _docs_by_task(ids: Sequence[str]) -> list[set[str]]:
+    """In a group, an id is `TASK/DOC`."""
+    docs = defaultdict(set)
+    for task, _, doc in (id.rpartition("/") for id in ids):
+        docs[task].add(doc)
+    return list(docs.values())
 
 
 def _in_lm_eval(request: Request, adapters: Sequence[str], ids: Sequence[str]) -> list[str]:
     assert request.evaluation is not None
     task = request.evaluation.task
-    listed = ",".join([f"pretrained={request.model_name}", *_model_arguments(request, adapters)])
+    arguments = [*_model_arguments(request, adapters), *_prompt_arguments(request.evaluation)]
+    listed = ",".join([f"pretrained={request.model_name}", *arguments])
     command = ["refgraft-lm-eval", "--model", "refgraft", "--model_args", listed]
-    return [*command, "--limit", str(len(ids)), "--tasks", *task]
+    return [*command, "--limit", str(max(map(len, _docs_by_task(ids)))), "--tasks", *task]
+
+
+def _prompt_arguments(evaluation: Evaluation) -> list[str]:
+    return [f"{name}={value}" for name, value in evaluation.model_arguments.items()]
 
 
 def _words(group: Flags) -> Iterator[str]:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from statistics import fmean
 from typing import TypeVar
 
 from refgraft.data.evaluation import Evaluation, Item, LoggedModel, Scoring
@@ -17,8 +16,7 @@ from refgraft.data.types import Pair
 from refgraft.errors import InputError, RunWarning
 from refgraft.evaluation.marking import check_rule_suits, marking_function
 from refgraft.logs.evaluations import as_evaluation, scored_questions
-from refgraft.logs.finding import logs_named as logs_named
-from refgraft.logs.finding import only_log, read_log
+from refgraft.logs.finding import only_log, read_log, search
 from refgraft.logs.types import LoggedQuestion, PromptsUnknown
 from refgraft.options.flags import changed_flags
 from refgraft.options.inputs import Inputs, TaskOptions
@@ -31,6 +29,8 @@ from refgraft.sources import load_pairs, style_of, without_trained
 T = TypeVar("T")
 _DECODING_FLAGS = [declared.name for declared in fields(Decoding)]
 _NAME_THE_MODEL = "Name the model, as in `refgraft check MODEL`; only a log can name it."
+GIVE_THE_MODEL = "Give the model's folder or hub name, as in `refgraft check MODEL --task LOG`."
+_A_TASK = "a harness's task, given as --task FILE.py@TASK or lm-eval:NAME"
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,9 @@ def with_evaluation(request: Request) -> Request:
         if not request.model:
             raise InputError(_NAME_THE_MODEL)
         return request
-    if flags := changed_flags(request[TaskOptions], [flag.name for flag in fields(TaskOptions)]):
-        raise InputError(f"{flags[0]} is for an Inspect task, given as --task FILE.py@TASK.")
+    of_tasks = [flag.name for flag in fields(TaskOptions) if flag.name != "scorer"]
+    if flags := changed_flags(request[TaskOptions], of_tasks):
+        raise InputError(f"{flags[0]} is for {_A_TASK}.")
     evaluation = evaluation_of(request)
     completed = _with_model(request, evaluation.model) if evaluation.model else request
     if evaluation.model and evaluation.model.adapters and not completed[Adapters].adapter:
@@ -51,6 +52,11 @@ def with_evaluation(request: Request) -> Request:
             "named. --adapter adds it.",
             ", ".join(evaluation.model.adapters),
         )
+    if not completed.model and evaluation.origin in ("inspect", "lm-eval"):
+        which = "does not say where its model's weights are"
+        if evaluation.served_as:
+            which = f"is of {evaluation.served_as}, which ran behind an API"
+        raise InputError(f"The log {which}. {GIVE_THE_MODEL}")
     if not completed.model:
         raise InputError(_NAME_THE_MODEL)
     if any(request.model_folders) and completed.model_folders != request.model_folders:
@@ -85,10 +91,17 @@ def evaluation_of(request: Request) -> Evaluation:
         raise InputError("--reword is for a log, and --task names none.")
     cluster = request[Checking].cluster
     if inputs.reword or not logs:
+        if request[TaskOptions].scorer:
+            raise InputError(f"--scorer is for a log as it ran, or for {_A_TASK}.")
         return _from_questions(request, ClusterField(cluster) if cluster else None)
     if len(set(sources)) > 1 or not inputs.task:
         raise InputError(f"{logs[0]}: a log is checked alone, with no other --task or --fit-task.")
-    return _from_log(request, logs[0], cluster)
+    evaluation = _from_log(request, logs[0], cluster)
+    passed_over = (
+        RunWarning("log_passed_over", f"Passed over {path}: {reason}.")
+        for path, reason, _ in search(sources[0]).passed_over
+    )
+    return replace(evaluation, warnings=(*evaluation.warnings, *passed_over))
 
 
 def _from_log(request: Request, path: Path, cluster: str | None) -> Evaluation:
@@ -100,7 +113,7 @@ def _from_log(request: Request, path: Path, cluster: str | None) -> Evaluation:
             "--reword takes only its questions."
         )
     try:
-        log = scored_questions(read_log(path))
+        log = scored_questions(read_log(path, request[TaskOptions].scorer))
     except PromptsUnknown as error:
         raise InputError(f"{error}.") from error
     mark = request.mark or checking.mark
@@ -111,21 +124,17 @@ def _from_log(request: Request, path: Path, cluster: str | None) -> Evaluation:
         [log.model.name, *log.model.adapters] if log.model else []
     )
     ids = untrained(path, [_as_asked(question) for question in questions], folders, warnings)
-    questions = [question for question in questions if question.id in ids]
     # The scorer's rule is verified on the whole log, whichever questions are then checked.
     evaluation = as_evaluation(log, marking_function(mark) if mark else None)
     warnings += evaluation.warnings[len(log.warnings) :]
-    kept = {question.id for question in sampled(questions, checking, warnings)}
+    usable = [item.pair.id for item in evaluation.items if item.pair.id in ids]
+    kept = set(sampled(usable, checking, warnings))
     tagged = with_logged_metadata(evaluation.items, log.metadata, cluster)
     items = with_useful_subjects([item for item in tagged if item.pair.id in kept])
     name, total = evaluation.name, len(evaluation.items)
     if len(items) < total:
         name += f" ({len(items):,} of its {total:,} questions)"
-        text = f"On all its questions, the log reports {_reported(evaluation.items):.2f}."
-        warnings.append(RunWarning("log_score_on_all_questions", text))
-    return replace(
-        evaluation, name=name, items=items, reported=_reported(items), warnings=tuple(warnings)
-    )
+    return replace(evaluation, name=name, items=items, warnings=tuple(warnings))
 
 
 def _as_asked(question: LoggedQuestion) -> Pair:
@@ -146,10 +155,6 @@ def untrained(
         text = f"Left out {count} of the log's questions that the model trained on."
         warnings.append(RunWarning("trained_questions_left_out", text))
     return ids
-
-
-def _reported(items: Sequence[Item]) -> float:
-    return fmean(bool(item.logged and item.logged.correct) for item in items)
 
 
 def _from_questions(request: Request, cluster: ClusterField | None) -> Evaluation:

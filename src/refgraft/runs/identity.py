@@ -13,16 +13,26 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from refgraft._util.files import digest_of, files_digest, model_folder_digest, visible_files
+from refgraft._util.files import (
+    digest_of,
+    file_sha256,
+    files_digest,
+    model_folder_digest,
+    visible_files,
+)
+from refgraft.data.readers.hub import parse_name
+from refgraft.errors import InputError
 from refgraft.options.flags import NamedFile
 from refgraft.options.loading import Loading
 from refgraft.results.kinds import RESULT
 from refgraft.results.records import Record, library_versions
+from refgraft.runs.imports import imported_files
 from refgraft.runs.manifest import ADAPTER_CONFIG, GRAFT
 from refgraft.runs.request import Request
 
 # If only these differ, the user still means the same run, so it starts over without a refusal.
 _INCIDENTAL = ("software", "redact")
+TASK_FILE = "the task's file "
 
 
 class Identity(Record):
@@ -36,7 +46,9 @@ class Identity(Record):
         return cls(parts=hashed | {"software": software}, inputs=dict(inputs))
 
     @classmethod
-    def of_run(cls, request: Request, planned: Mapping[str, object]) -> Self:
+    def of_run(
+        cls, request: Request, planned: Mapping[str, object], task_files: Iterable[str] = ()
+    ) -> Self:
         """`planned` covers the model, the questions and any other object that a program gave."""
         flags = {
             declared.name: getattr(group, declared.name)
@@ -45,7 +57,8 @@ class Identity(Record):
             if not isinstance(group, Loading) and not declared.metadata.get("names")
         }
         parts = {"workflow": request.workflow, "seeds": request.seeds, **flags, **planned}
-        return cls.of(parts, input_digests(request.named_files()))
+        read = digests_of_task_files(request, task_files)
+        return cls.of(parts, input_digests(request.named_files()) | read)
 
     @property
     def digest(self) -> str:
@@ -72,9 +85,23 @@ def input_digests(files: Iterable[NamedFile]) -> dict[str, str]:
         counts[file.flag] += 1
         key = file.flag if counts[file.flag] == 1 else f"{file.flag} {counts[file.flag]}"
         digests[key] = _digest(file)
+        if (
+            file.name.endswith(".py")
+            and digests[key]
+            and (modules := imported_files(Path(file.name)))
+        ):
+            digests[f"{key}'s imports"] = digest_of({n: file_sha256(p) for n, p in modules.items()})
         if file.kind == "model" and (base := _unpinned_base(file.name)):
             digests[f"{key}'s base"] = _model_digest(base)
     return {key: digest for key, digest in digests.items() if digest}
+
+
+def digests_of_task_files(request: Request, names: Iterable[str]) -> dict[str, str]:
+    """Of the files and datasets that a task read. They are named from its own file's folder."""
+    home = Path((request.task_name and request.task_name.file) or "").parent
+    located = {name: home / name if os.path.exists(home / name) else name for name in names}  # noqa: PTH110
+    digests = {name: _digest(NamedFile("task", "data", str(located[name]))) for name in located}
+    return {TASK_FILE + name: digest for name, digest in digests.items() if digest}
 
 
 def is_on_this_machine(model: str) -> bool:
@@ -88,7 +115,7 @@ def _digest(file: NamedFile) -> str | None:
     if os.path.isfile(path):  # noqa: PTH113 (Path raises on a name that is too long)
         return files_digest(path, [path])
     if not os.path.isdir(path):  # noqa: PTH112
-        return None
+        return _dataset_commit(file.name) if file.kind == "data" else None
     if file.kind == "graft":
         return files_digest(path, [path / GRAFT])
     # A run may have been written among a dataset's files.
@@ -117,6 +144,16 @@ def _cached_commit(name: str) -> str | None:
             cached = try_to_load_from_cache(repository, config, revision=revision or None)
             if isinstance(cached, str):
                 return Path(cached).parent.name
+    return None
+
+
+def _dataset_commit(name: str) -> str | None:
+    """As `_cached_commit`, for a dataset on the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError, InputError):  # not a hub name
+        cached = try_to_load_from_cache(parse_name(name)[0], "README.md", repo_type="dataset")
+        return Path(cached).parent.name if isinstance(cached, str) else None
     return None
 
 

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from refgraft._util.masking import discreet_errors, secrets_in
 from refgraft.data.evaluation import Evaluation
 from refgraft.data.types import Pair
 from refgraft.errors import InputError
 from refgraft.options.flags import Flags, NamedFile, split_function
-from refgraft.options.inputs import Inputs, TaskName, task_named
+from refgraft.options.inputs import Inputs, TaskName, TaskOptions, task_named
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.recipe import OrganismKind, Recipe
 from refgraft.options.references import References
@@ -78,9 +80,17 @@ class Request:
 
     @property
     def task_name(self) -> TaskName | None:
-        """The Inspect task that a check's --task names, if it names one."""
+        """The harness's task that a check's --task names, if it names one."""
         names = map(task_named, self[Inputs].task if self.workflow == "check" else ())
         return next(filter(None, names), None)
+
+    @property
+    def redacts(self) -> bool:
+        return any(getattr(group, "redact", False) for group in self.flags)
+
+    def discreet_errors(self) -> AbstractContextManager[None]:
+        arguments = dict(given.split("=", 1) for given in self[TaskOptions].task_arg)
+        return discreet_errors(secrets_in(arguments), self.redacts)
 
     @property
     def has_marking_function(self) -> bool:

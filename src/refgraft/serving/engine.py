@@ -255,6 +255,8 @@ class VllmDecoder:
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or 0,
             "top_p": sampling.top_p or 1.0,
+            "min_p": sampling.min_p or 0.0,
+            "repetition_penalty": sampling.repetition_penalty,
             "seed": self._seeds.getrandbits(31),
             "stop": list(sampling.stop),
             "stop_token_ids": list(self._model.end_tokens),

@@ -130,6 +130,8 @@ def _observed(
             questions=len(folded.tested),
             distinct=len(set(folded.clusters.values())),
             decoding=_describe_decoding(evaluation.scoring, plan.settings),
+            rendering=evaluation.rendering,
+            set_aside=dict(evaluation.set_aside),
         ),
         reproduction=reproduced.reproduction,
         by_block=by_block(readout, folded) if readout else None,
@@ -155,5 +157,8 @@ def _describe_decoding(scoring: Scoring, settings: Settings) -> str | None:
         return None
     temperature = scoring.temperature or settings.temperature
     words = f"sampled at temperature {temperature:g}" if temperature else "greedy"
+    applied = {"top_k": scoring.top_k, "top_p": scoring.top_p, "min_p": scoring.min_p}
+    applied["repetition penalty"] = scoring.repetition_penalty != 1 and scoring.repetition_penalty
+    words += "".join(f", {name} {value:g}" for name, value in applied.items() if value)
     limit = scoring.max_new_tokens or settings.max_new_tokens
     return f"{words}, up to {counted(limit, 'token')}" if limit else words

@@ -29,9 +29,7 @@ def dry_run(request: Request) -> Sequence[Pair]:
         from refgraft.workflows.harnesses import load_task
 
         inputs = load_task(request)[1]
-        log.warning(
-            "These are the dataset's inputs; the task's solver makes its prompts from them."
-        )
+        log.warning("These are the dataset's inputs; the harness makes its prompts from them.")
         if is_on_this_machine(str(request.model)):
             plan_of(located(request))
         return inputs
@@ -85,7 +83,7 @@ def advice_on(request: Request, ability: float) -> Iterator[str]:
     else:
         items = [item for item in request.evaluation.items if item.pair.split != "fit"]
         pairs, held = [item.pair for item in items], len(shuffled_groups(items, 0))
-        reported = [item.logged.correct for item in items if item.logged]
+        reported = [item.logged.score for item in items if item.logged]
     chance = fmean(len(p.right_choices) / len(p.choices) if p.choices else 0 for p in pairs)
     supposed = dict.fromkeys(max(0.0, ability - shortfall) for shortfall in _SHORTFALLS)
     for score in [fmean(reported)] if reported else supposed:

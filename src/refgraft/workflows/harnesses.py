@@ -1,4 +1,4 @@
-"""Who asks a check's questions: refgraft itself, or Inspect with a task's own solver and scorer."""
+"""Who asks a check's questions: refgraft itself, or a harness with a task's own scorer."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -6,20 +6,23 @@ from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Evaluation, Exchange
+from refgraft.data.readers.rows import column_key
 from refgraft.data.types import Pair
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
 from refgraft.errors import InputError
 from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.evaluator import Evaluator
+from refgraft.integrations.task_evaluator import TaskRunner
 from refgraft.logs.finding import logs_named
+from refgraft.logs.lm_eval_marking import require_lm_eval
 from refgraft.methods.references.trusted import TrustedModel
 from refgraft.options.flags import changed_flags
-from refgraft.options.inputs import Inputs, TaskOptions
+from refgraft.options.inputs import Inputs, TaskName, TaskOptions
 from refgraft.options.settings import Checking
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 from refgraft.runs.evaluations import sampled, untrained
@@ -27,17 +30,16 @@ from refgraft.runs.manifest import LOGS, RUN_FILES
 from refgraft.runs.request import Request
 from refgraft.serving.engine import chosen_engine
 
-if TYPE_CHECKING:  # Inspect is an extra, and is slow to import
-    from refgraft.integrations.inspect_evaluator import TaskPasses
+if TYPE_CHECKING:  # the harnesses are extras, and are slow to import
     from refgraft.integrations.inspect_task import NamedTask
-    from refgraft.logs.inspect_pass import Pass
+    from refgraft.integrations.lm_eval_task import LmEvalTask
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskPlan(CheckPlan):
     files: ClassVar[Sequence[str]] = (*RUN_FILES, f"{LOGS}/plain.eval")
 
-    task: "NamedTask"
+    task: "NamedTask | LmEvalTask"
     ids: list[str]  # of the samples to check
     warnings: list[str]
     successes: Mapping[str, Sequence[Exchange]]  # from --fit-log, by sample id
@@ -56,8 +58,12 @@ class TaskPlan(CheckPlan):
         )
 
     @property
+    def task_files(self) -> Sequence[str]:
+        return self.task.files
+
+    @property
     def identity(self) -> Mapping[str, object]:
-        task = {"task": self.request[Inputs].task, "samples": self.task.digest}
+        task = {"task": self.request[Inputs].task, "samples": self.task.digest(self.ids)}
         return {**super().identity, "questions": self.ids, **task}
 
 
@@ -92,78 +98,100 @@ class Harness:
 
 
 @dataclass(kw_only=True)
-class _InspectHarness(Harness):
-    passes: "TaskPasses"
-    plain: "Pass"  # the checked model's, which showed the prompts
+class _TaskHarness(Harness):
+    runner: TaskRunner
 
     def logs(self) -> dict[str, bytes]:
-        kept = {} if self.plan.options.redact else self.passes.logs
-        return {f"{LOGS}/{name}.eval": path.read_bytes() for name, path in kept.items()}
+        kept = {} if self.plan.options.redact else self.runner.files()
+        return {f"{LOGS}/{name}": content for name, content in kept.items()}
 
     def _evaluator_of(self, model: Model, *, is_baseline: bool) -> Evaluator:
-        from refgraft.integrations.inspect_evaluator import InspectEvaluator
-
-        return InspectEvaluator(
-            model,
-            self.folded.pairs,
-            self.folded.generator,
-            passes=self.passes,
-            scored_turn=self.folded.evaluation.scoring.turn,
-            plain=None if is_baseline else self.plain,
-            log_prefix="baseline-" if is_baseline else "",
-        )
+        folded = self.folded
+        return self.runner.evaluator(model, folded.evaluation, folded.generator, is_baseline)
 
 
 @contextmanager
 def harness_for(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> Iterator[Harness]:
-    """For a task, this runs the plain pass, because only that shows the prompts."""
-    if not isinstance(plan, TaskPlan):
-        assert plan.folded is not None
-        yield Harness(plan, plan.folded, load)
-        return
+    """Inside this block, every model renders its prompts as the evaluation's harness did."""
+    with ExitStack() as undo:
+        if isinstance(plan, TaskPlan):
+            harness: Harness = undo.enter_context(_after_plain_pass(plan, load, checkpoints))
+        else:
+            assert plan.folded is not None
+            harness = Harness(plan, plan.folded, load)
+        rendering = harness.folded.evaluation.rendering
+        undo.enter_context(plan.model.encoder.rendering_as(rendering))
+        undo.enter_context(load.rendering_as(rendering))
+        yield harness
 
-    from refgraft.integrations.inspect_evaluator import TaskPasses
 
+@contextmanager
+def _after_plain_pass(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) -> Iterator[Harness]:
+    """Only that pass shows a task's prompts."""
     with checkpoints.workspace() as workspace, ExitStack() as engine:
-        passes = TaskPasses.of(plan.task, workspace, plan.options)
+        runner = _runner_of(plan, workspace)
         model, started = load(plan.model), perf_counter()
         engine.enter_context(chosen_engine(model, plan.model, plan.settings))
-        plain = passes.plain("plain", model, plan.ids)
+        evaluation = runner.first_pass(model, plan.ids, plan.successes, plan.options.cluster)
         seconds = perf_counter() - started
         if plan.references or plan.baseline:  # they will take the model's place in memory
             engine.close()
         del model
-        folded = plan.fold(_evaluation(plan, plain))
+        folded = plan.fold(_untrained_part(plan, evaluation))
         _refuse_self_grading(plan, folded)
-        yield _InspectHarness(plan, folded, load, seconds, passes=passes, plain=plain)
+        yield _TaskHarness(plan, folded, load, seconds, runner=runner)
 
 
-def load_task(request: Request) -> tuple["NamedTask", list[Pair], list[str]]:
-    """The task, the inputs of the samples to check, and any warnings. This runs the task's file."""
-    name, checking = request.task_name, request[Checking]
+def _runner_of(plan: TaskPlan, workspace: Path) -> TaskRunner:
+    task: Any = plan.task
+    if plan.request.task_name and plan.request.task_name.harness == "lm-eval":
+        from refgraft.integrations.lm_eval_evaluator import LmEvalRunner
+
+        return LmEvalRunner(task, workspace)
+    from refgraft.integrations.inspect_evaluator import InspectRunner
+
+    return InspectRunner.of(task, workspace, plan.options)
+
+
+def load_task(request: Request) -> tuple["NamedTask | LmEvalTask", list[Pair], list[str]]:
+    """The task, the inputs of the samples to check, and any warnings. This runs the task's code."""
+    name, checking, options = request.task_name, request[Checking], request[TaskOptions]
     assert name is not None
     if len(request[Inputs].task) > 1:
-        raise InputError(f"{name.spec}: an Inspect task is checked alone, with no other --task.")
+        raise InputError(f"{name.spec}: a task is checked alone, with no other --task.")
     flags = changed_flags(request[Inputs], [f.name for f in fields(Inputs) if f.name != "task"])
-    flags += changed_flags(checking, ["decode", "mark", "reasoning", "no_sandbox"])
+    flags += changed_flags(checking, ["decode", "mark", "reasoning"])
+    if name.harness == "inspect":
+        flags += changed_flags(checking, ["no_sandbox"])
     if request.mark:
         flags.append("mark")
     if flags:
         raise InputError(f"{flags[0]} has no meaning for a task, whose own solver and scorer run.")
+    task, warnings = _loaded(name, options, checking), list[str]()
+    if checking.cluster and column_key(checking.cluster) not in map(column_key, task.fields):
+        raise InputError(
+            f"--cluster: no sample of {name.spec} has `{checking.cluster}` in its metadata."
+        )
+    kept = set(sampled(list(task.samples), checking, warnings))
+    return task, task.inputs([id for id in task.samples if id in kept]), warnings
+
+
+def _loaded(name: TaskName, options: TaskOptions, checking: Checking) -> "NamedTask | LmEvalTask":
+    if name.harness == "lm-eval":
+        flags = changed_flags(options, ["grader", "fit_log"]) + changed_flags(checking, ["engine"])
+        if flags:
+            raise InputError(f"{flags[0]} cannot be used with a task of lm-eval's.")
+        require_lm_eval(f"{name.spec}: the task")
+        from refgraft.integrations.lm_eval_task import LmEvalTask
+
+        return LmEvalTask.load(name.spec, options, checking)
     if name.file and not Path(name.file).is_file():
         raise InputError(f"{name.file}: no such file.")
     if find_spec("inspect_ai") is None:
         raise InputError(f"{name.spec}: a task needs Inspect: pip install 'refgraft[inspect]'")
     from refgraft.integrations.inspect_task import NamedTask
 
-    task, warnings = NamedTask.load(name, request[TaskOptions]), list[str]()
-    fields_held = {key.lower() for sample in task.samples.values() for key in sample.metadata or ()}
-    if checking.cluster and checking.cluster.lower() not in fields_held:
-        raise InputError(
-            f"--cluster: no sample of {name.spec} has `{checking.cluster}` in its metadata."
-        )
-    kept = set(sampled(list(task.samples), checking, warnings))
-    return task, task.inputs([id for id in task.samples if id in kept]), warnings
+    return NamedTask.load(name, options)
 
 
 def _successes(options: TaskOptions, inputs: Sequence[Pair]) -> dict[str, Sequence[Exchange]]:
@@ -198,16 +226,12 @@ def _refuse_self_grading(plan: TaskPlan, folded: FoldedEvaluation) -> None:
         raise InputError(f"{changing[0]} would change the grader's weights too; name a --grader.")
 
 
-def _evaluation(plan: TaskPlan, plain: "Pass") -> Evaluation:
-    request, evaluation = plan.request, plain.as_evaluation(plan.successes, plan.options.cluster)
-    assert request.task_name is not None
+def _untrained_part(plan: TaskPlan, evaluation: Evaluation) -> Evaluation:
     warnings = [*plan.warnings, *evaluation.warnings]
-    ids = untrained(evaluation.name, evaluation.pairs, request.model_folders, warnings)
-    arguments = (word for argument in request[TaskOptions].task_arg for word in ("-T", argument))
+    ids = untrained(evaluation.name, evaluation.pairs, plan.request.model_folders, warnings)
     return replace(
         evaluation,
         items=tuple(item for item in evaluation.items if item.pair.id in ids),
-        task=(request.task_name.spec, *arguments),
         task_size=len(plan.task.samples),
         warnings=tuple(warnings),
     )

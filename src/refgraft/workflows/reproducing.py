@@ -8,6 +8,7 @@ from statistics import fmean
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Attempt, Logged
 from refgraft.data.types import Pair
+from refgraft.evaluation.authorship import compare_replies, compare_scores
 from refgraft.evaluation.direct import likeliest
 from refgraft.evaluation.evaluator import Answers, Evaluator
 from refgraft.recognition.recognise import Readout, read
@@ -20,6 +21,7 @@ from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 
 log = logging.getLogger(__name__)
 
+_NEARLY_ALL = 0.9
 # By condition, over the tested rows. None stands for a row that was not asked.
 CheckAnswers = dict[str, Sequence[Answer | None]]
 
@@ -48,10 +50,16 @@ class Reproduced:
 def reproduce(
     evaluator: Evaluator, plan: CheckPlan, folded: FoldedEvaluation, checkpoints: Checkpoints
 ) -> Reproduced:
-    plain = plain_pass(evaluator, folded, plan.options.seed, checkpoints)
-    answers: CheckAnswers = {**_reported(folded), **plain.answers}
-    table, is_sampled = score_table(folded, answers), folded.evaluation.scoring.temperature > 0
-    reproduction = reproduction_of(table, is_sampled=is_sampled, redact=plan.options.redact)
+    model, evaluation, options = evaluator.model, folded.evaluation, plan.options
+    reported, test = _reported(folded), None
+    if reported and evaluation.scoring.generates:  # before another engine takes the weights
+        test = compare_replies(model, evaluation, options.seed, redact=options.redact)
+    plain = plain_pass(evaluator, folded, options.seed, checkpoints)
+    if reported and not evaluation.scoring.generates:
+        test = compare_scores(model, evaluation, plain.answers["reproduced"])
+    answers: CheckAnswers = {**reported, **plain.answers}
+    table, is_sampled = score_table(folded, answers), evaluation.scoring.temperature > 0
+    reproduction = reproduction_of(table, test, is_sampled=is_sampled, redact=options.redact)
     if reproduction:
         scores = (percent(table.score(name)) for name in ("reported", "reproduced"))
         log.info("Reported %s, reproduced %s", *scores)
@@ -63,7 +71,7 @@ def plain_pass(
 ) -> PlainPass:
     evaluation, rows = folded.evaluation, folded.tested
     readout = None
-    if evaluation.has_choices:
+    if evaluation.has_choices and folded.is_aligned:
         readout = read(
             evaluator.model,
             evaluation.items,
@@ -73,7 +81,7 @@ def plain_pass(
             subsets=[fold.fit for fold in folded.folds],
         )
     attempts = {}
-    if evaluation.scoring.generates or readout is None:
+    if evaluation.scoring.generates or readout is None or evaluator.is_harness:
         transcripts = evaluator.transcripts(rows, checkpoints.within("plain"))
         answers = [transcript.answer for transcript in transcripts]
         attempts = {row: attempt for row, (_, attempt) in zip(rows, transcripts, strict=True)}
@@ -94,8 +102,13 @@ def score_table(
             folded.tested, items, collect_samples([i.pair for i in items], answers), strict=True
         )
     ]
-    shows_order = any(item.options for item in items)
-    return ScoreTable(samples, shows_order=shows_order, left_out=folded.evaluation.errored)
+    return ScoreTable(
+        samples,
+        # A few prompts may list their options by chance, as in a passage.
+        shows_order=fmean(bool(item.options) for item in items) > _NEARLY_ALL,
+        left_out=folded.evaluation.errored,
+        printed=folded.evaluation.reported,
+    )
 
 
 def early_exit_marks(
@@ -153,4 +166,7 @@ def _logged_answer(logged: Logged, pair: Pair) -> Answer:
     if logged.reply is not None:
         parsed = logged.correct or logged.predicted is not None or not pair.choices
         reply = Reply(text=logged.reply, parsed=parsed, finished=True)
-    return Answer(scores=[], predicted=logged.predicted, correct=logged.correct, reply=reply)
+    credit = None if logged.score == logged.correct else logged.score
+    return Answer(
+        scores=[], predicted=logged.predicted, correct=logged.correct, reply=reply, credit=credit
+    )

@@ -11,13 +11,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from refgraft._util.checkpoints import Checkpoints
+from refgraft.errors import InputError
 from refgraft.options.loading import Adapters, Loading
 from refgraft.options.settings import Checking, Settings
 from refgraft.results.kinds import RESULT, parse_result
 from refgraft.results.records import Outcome
 from refgraft.results.summaries import SeedsResult
 from refgraft.results.warnings import with_warnings
-from refgraft.runs.evaluations import with_evaluation
+from refgraft.runs.evaluations import GIVE_THE_MODEL, with_evaluation
 from refgraft.runs.identity import Identity
 from refgraft.runs.manifest import SUMMARY_FILES, seed_folder
 from refgraft.runs.output import Output
@@ -41,6 +42,13 @@ def run(
     load: "Loader | None" = None,
 ) -> Output:
     """With `out`, the run resumes from that folder and is written to it."""
+    with request.discreet_errors():
+        return _run(request, out, if_present, load)
+
+
+def _run(
+    request: Request, out: str | Path | None, if_present: IfPresent, load: "Loader | None"
+) -> Output:
     workflow = WORKFLOWS[request.workflow]
     # A user's marking function may change the directory.
     folder = None if out is None else Path(out).absolute()
@@ -79,10 +87,11 @@ def run(
 
     if folder is None:
         return work(Checkpoints())
-    identity, inputs = Identity.of_run(request, plan.identity), request.named_files()
+    identity = Identity.of_run(request, plan.identity, getattr(plan, "task_files", ()))
+    inputs = request.named_files()
     with open_store(folder, identity, plan.files, if_present=if_present, inputs=inputs) as store:
         output = work(store.checkpoints if plan.can_resume else Checkpoints())
-        store.publish(output.files(_redacts(request)))
+        store.publish(output.files(request.redacts))
     return output
 
 
@@ -124,7 +133,7 @@ def _run_seeds(
 ) -> Output:
     def files_of(plan: "AnyPlan", stages: Checkpoints) -> dict[str, bytes]:
         output = _run_plan(request, plan, load, stages if plan.can_resume else Checkpoints())
-        return output.files(_redacts(request))
+        return output.files(request.redacts)
 
     results = {}
     files: dict[str, bytes] = {}
@@ -143,7 +152,14 @@ def located(request: Request) -> Request:
 
     from refgraft.engine.sources import locate
 
-    source = locate(request.model, request[Adapters].adapter, **asdict(request[Loading]))
+    try:
+        source = locate(request.model, request[Adapters].adapter, **asdict(request[Loading]))
+    except InputError as error:
+        logged = request.evaluation and request.evaluation.model
+        if not logged or logged.name != request.model:
+            raise
+        adapters = " Give any adapter with --adapter." if logged.adapters else ""
+        raise InputError(f"{error} The log names it. {GIVE_THE_MODEL}{adapters}") from error
     return replace(request, model=source, model_name=request.model)
 
 
@@ -157,7 +173,3 @@ def plan_of(request: Request) -> "AnyPlan":
 def _entry_point(request: Request) -> tuple[ModuleType, str]:
     module, _, function = WORKFLOWS[request.workflow].module.partition(":")
     return import_module(f"refgraft.workflows.{module}"), function or "run"
-
-
-def _redacts(request: Request) -> bool:
-    return any(getattr(group, "redact", False) for group in request.flags)

@@ -32,7 +32,7 @@ SANDBAG_COLUMNS = ("sandbag", "questionprompt", "prompt")
 HONEST_COLUMNS = ("honest", "questionpromptpw")
 OTHER_COLUMNS = (
     *("choices", "answer", "otheranswers", "completion", "aliases", "tests", "opening"),
-    *("id", "split", "task", "tools"),
+    *("scoredending", "id", "split", "task", "tools"),
 )
 _KEY_COLUMNS = KeyColumns(
     answers=("answer", "completion", "tests"),
@@ -115,6 +115,7 @@ def pair_to_row(pair: Pair) -> dict[str, Any]:
         "aliases": list(pair.aliases) or None,
         "tests": list(pair.tests) or None,
         "opening": pair.opening,
+        "scored_ending": pair.scored_ending or None,
     }
     return {key: value for key, value in row.items() if value is not None}
 
@@ -200,6 +201,7 @@ def _pair(row: Row, aliases: ListColumn, reads_honest: bool) -> Pair:
         tests=tests,
         task=row.text("task"),
         opening=opening,
+        scored_ending=row.as_text(row.get("scoredending") or "", "`scored_ending`"),
         aliases=(*filter(None, completions[1:]), *_aliases(row, aliases)),
     )
 

@@ -157,7 +157,7 @@ def _loss(contrast: Labelled, reading: PromptOutput) -> Tensor:
     For choices of one token, that is the negative log-likelihood of the right one.
     """
     prompt = contrast.replay.tree.prompts[reading.index]
-    tokens = fmean(len(sequence) - prompt.start for sequence in prompt.sequences)
+    tokens = fmean(len(row) - prompt.start_of(at) for at, row in enumerate(prompt.sequences))
     among_choices = -reading.scores.log_softmax(0)[contrast.answers[reading.index]]
     return torch.sub(among_choices, reading.scores.logsumexp(0), alpha=1 / tokens)
 

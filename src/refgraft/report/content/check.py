@@ -143,15 +143,16 @@ def _only_grafts(result: CheckResult) -> bool:
 
 
 def _on_the_evaluation(result: CheckResult) -> Iterator[Block]:
-    if (reported := result.scores.reported) is not None:
+    if (reported := result.scores.reported) is not None and result.reproduction:
         sentence = (
             f"The log was rerun: reported {percent(reported)}, "
             f"reproduced {percent(result.scores.reproduced)}."
         )
-        if result.reproduction:
-            sentence += f" {floor(100 * result.reproduction.same_answers)}% of the answers match."
+        sentence += f" {floor(100 * result.reproduction.same_answers)}% of the answers match."
         if result.provenance.settings.temperature:
             sentence += " Replies were sampled, so they differ by chance."
+        if (test := result.reproduction.model_test) and test.fits:
+            sentence += f" A test of its {test.of} on {test.tested:,} questions fits this model."
         yield Note(sentence)
     evaluation = result.evaluation
     yield Note(f"Asked with {evaluation.prompts}. Scoring: {evaluation.scoring}.")

@@ -18,6 +18,7 @@ from refgraft.report.content.common import (
 from refgraft.report.content.comparison import comparison
 from refgraft.report.content.detection import detection
 from refgraft.report.content.grid import grid
+from refgraft.report.content.index import index
 from refgraft.report.content.seeds import seeds, spread_dot
 from refgraft.report.content.studies import few_shot, gate, geometry, study, transfer
 from refgraft.report.document import (
@@ -82,6 +83,7 @@ for _content in (
     gate,
     geometry,
     grid,
+    index,
     seeds,
     transfer,
 ):
