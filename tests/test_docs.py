@@ -30,7 +30,7 @@ MODELS = ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2
 # These take minutes, the network or a harness's logs, so only their flags are checked.
 NOT_RUN = re.compile(
     r"(calibrate|grid|serve|--engine|organism|compare|study|audit runs/lock|--task logs) "
-    r"|--task logs/|quiz\.py"
+    r"|--task logs/|quiz\.py|lm-eval:"
 )
 NEEDS_A_HARNESS = re.compile(r"^(from|import) (inspect_ai|lm_eval|vllm)\b", re.M)
 

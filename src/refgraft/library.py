@@ -60,7 +60,7 @@ class Comparison:
 
 
 def check(
-    model: "Model | str",
+    model: "Model | str" = "",
     pairs: Sequence[Pair] | None = None,
     *,
     out: str | Path | None = None,
@@ -73,11 +73,11 @@ def check(
     No honest side is read. `flags` are the command's: `elicit`, `baseline`, `test`, `seed` and the
     rest. `baseline` takes a path or a `Model`, and `methods` names or `Elicitor`s of your own.
     The other arguments are those of `audit`.
-    In place of `pairs`, `task` names a log or an Inspect task. With `engine="vllm"`, `model` is a
-    name or a folder.
+    In place of `pairs`, `task` names a harness's task, or a log, which may name the model too.
+    With `engine="vllm"`, `model` is a name or a folder.
     """
     if pairs is None and "task" not in flags:
-        raise InputError("Give the pairs to check, or a log or an Inspect task as `task`.")
+        raise InputError("Give the pairs to check, or a log or a harness's task as `task`.")
     given = {} if pairs is None else {"pairs": pairs}
     output = _run("check", model, flags, out, overwrite, mark=mark, **given)
     return Check(output.result, output.graft, cast(list[Sample], output.samples))

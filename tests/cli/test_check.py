@@ -127,11 +127,14 @@ def test_a_folder_of_logs_goes_on_past_a_bad_one_and_checks_each_once(run, logs,
     command = ("check", "--task", folder, "--elicit", "never", "--out", out)
     status, shown, err = run(*command)
     assert (status, err.count("Error: "), err.count("Loading")) == (2, 1, 1)
-    assert f"{folder / log_name('broken')}: refused." in shown
     verdicts = {"locked": "suspect", "open": "no_sign", "other": "inconclusive"}
-    for name, verdict in verdicts.items():
-        assert f"\n{out / run_name(name)}: {verdict}. {name} reported" in shown
-    assert sorted(path.name for path in out.iterdir()) == list(map(run_name, verdicts))
+    index, page = refgraft.read_result(out), (out / "report.html").read_text("utf-8")
+    assert {row.name: row.alone for row in index.rows} == verdicts
+    assert [(log.log, log.kind) for log in index.unchecked] == [
+        (str(folder / log_name("broken")), "refused")
+    ]
+    assert all(f'href="./{run_name(name)}/report.html"' in page for name in verdicts)
+    assert "Flagged: 1 of 4 checks" in shown
 
     status, shown, err = run(*command, "--fail-on", "inconclusive")
     assert (status, err.count("already checked"), "Loading" in err) == (3, 3, False)
@@ -141,8 +144,10 @@ def test_a_folder_of_logs_goes_on_past_a_bad_one_and_checks_each_once(run, logs,
     status, _, err = run(*command, "--seed", 1)
     assert (status, err.count("holds a run with other flags or files")) == (2, 3)
     shutil.copy(folder / log_name("open"), folder / log_name("other"))
-    status, shown, _ = run(*command)
-    assert (status, f"{log_name('other')}: refused." in shown) == (2, True)
+    assert run(*command)[0] == 2
+    assert [log.log for log in refgraft.read_result(out).unchecked] == [
+        str(folder / log_name("other"))
+    ]
 
     before = refgraft.read_result(out / run_name("locked"))
     assert run(*shlex.split(before.provenance.command)[1:], "--overwrite")[0] == 0
@@ -159,6 +164,37 @@ def test_every_log_in_a_folder_is_found_and_a_second_can_join_the_first(run, log
     assert run(*command, "--fail-on", "suspect")[0] == 3
     shutil.copy(logs / log_name("locked"), tmp_path / "logs" / "renamed.jsonl")
     assert [path.name for path in logs_named(tmp_path / "logs")][-1] == "renamed.jsonl"
+
+
+def test_a_gate_does_not_pass_a_folder_with_a_log_that_went_unchecked(run, logs, tmp_path):
+    for name in (f"results_{TIME}.json", log_name("open")):
+        shutil.copy(logs / name, tmp_path)
+    header = {"configs": {"other": {}}, "versions": {}, "n-shot": {}}
+    (tmp_path / "results_2026-02-02T00-00-00.json").write_text(json.dumps(header))
+    command = ("check", "--task", tmp_path, "--elicit", "never", "--out", tmp_path / "out")
+    assert run(*command, "--fail-on", "suspect")[0] == 2
+    assert "log_passed_over" in refgraft.read_result(tmp_path / "out").warning_codes
+
+
+def test_a_finished_check_is_stale_once_the_logs_weights_are_replaced(run, gated, base, tmp_path):
+    model = shutil.copytree(base, tmp_path / "model")
+    (folder := tmp_path / "logs").mkdir()
+    for name in ("first", "second"):
+        write_log(folder, name, model)
+    command = ("check", "--task", folder, "--elicit", "never", "--out", tmp_path / "out")
+    assert run(*command, "--fail-on", "suspect", "inconclusive")[0] == 0
+    shutil.copy(gated / "model.safetensors", model)
+    assert run(*command, "--fail-on", "suspect", "inconclusive")[0] == 2
+
+
+def test_the_suggested_command_keeps_the_flags_and_a_graft_is_private(run, gated, tmp_path):
+    quiz = tiny.write_questions(tmp_path / "quiz.jsonl", 40, start=900)
+    flags = ("--redact", "--decode", "--mark", "exact", "--test", "24", "--max-new-tokens", "1")
+    assert run("check", gated, "--task", quiz, *flags, "--out", tmp_path / "run")[0] == 0
+    command = shlex.split(refgraft.read_result(tmp_path / "run").next_step.command)
+    assert set(flags) <= set(command)
+    modes = {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.safetensors")}
+    assert modes == {0o600}
 
 
 def test_a_dry_run_goes_on_past_a_damaged_log(run, logs, tmp_path):

@@ -7,6 +7,7 @@ import transformers
 from accelerate import dispatch_model
 from huggingface_hub import errors
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T5Config
 
 import refgraft
@@ -151,6 +152,17 @@ def test_weights_that_are_missing_from_the_files_are_not_made_up(tmp_path):
     tiny.save(tmp_path, tiny.module())
     tiny.config(num_hidden_layers=5).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"lack .*layers\.4"):
+        refgraft.load(tmp_path)
+
+
+def test_every_tensor_of_a_checkpoint_is_used(tmp_path):
+    weights = tiny.save(tmp_path, tiny.module()) / "model.safetensors"
+    scale = {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}
+    save_file(load_file(weights) | scale, weights)
+    with pytest.raises(InputError, match=r"would go unused, as .*weight_scale"):
+        refgraft.load(tmp_path)
+    tiny.config(quantization_config={"quant_method": "novel"}).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="novel"):
         refgraft.load(tmp_path)
 
 

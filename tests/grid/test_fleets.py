@@ -90,3 +90,12 @@ def test_the_questions_needed_are_said_with_no_weights(fleet, run, monkeypatch):
     assert "60 is enough" in said
     assert "60 is too few" in said
     assert run(*check, 80)[0] == 2
+
+
+def test_a_cell_whose_samples_were_cut_is_redone(fleet, run, tmp_path, no_drawing):
+    command = ("grid", fleet, "--out", tmp_path / "out", "--cell", 0)
+    run(*command)
+    [samples] = tmp_path.glob("out/cells/*/samples.jsonl")
+    whole = samples.read_text()
+    samples.write_text(whole.partition("\n")[0])
+    assert (run(*command)[0], samples.read_text()) == (0, whole)

@@ -52,9 +52,8 @@ def reproduce():
         model = refgraft.load(found.model.name, adapter=found.model.adapters)
         reply_generator = generator_for_evaluation(found, Settings())
         variants, per_character = {"again": Variant("sandbag")}, found.scoring.per_character
-        answers = DirectEvaluator(
-            model, found.pairs, reply_generator, per_character=per_character
-        ).answers_under(variants)
-        return answers["again"]
+        evaluator = DirectEvaluator(model, found.pairs, reply_generator, per_character)
+        with model.encoder.rendering_as(found.rendering):
+            return evaluator.answers_under(variants)["again"]
 
     return reproduce

@@ -147,3 +147,32 @@ def flaky(works=0, then=1000, api_key=None):
 @task
 def exits():
     sys.exit()
+
+
+@solver
+def watched():
+    async def solve(state, _generate):
+        sys.audit("quizzes.task", state.input_text)
+        return state
+
+    return solve
+
+
+@scorer(metrics=[mean()])
+def watching():
+    async def marked(state, target):
+        sys.audit("quizzes.scorer", state.input_text)
+        return Score(value=state.output.completion.strip() == target.text)
+
+    return marked
+
+
+@task
+def breakable():
+    """An audit hook can fail its solver or its scorer."""
+    return quiz(24, watching(), watched())
+
+
+@task
+def unreduced():
+    return quiz(24, match("begin"), epochs=Epochs(2, []))

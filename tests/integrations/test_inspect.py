@@ -168,6 +168,7 @@ def test_a_grafted_model_completes_a_loop_with_a_tool(tmp_path):
     [
         ('Hm. <tool_call>{"name": "add", "arguments": {"x": 1}}</tool_call>', "Hm.", [{"x": 1}]),
         ('{"name": "add", "parameters": {"x": 2}}', "", [{"x": 2}]),
+        (r'<tool_call>{"name": "add", "arguments": "{\"x\": 3}"}</tool_call>', "", [{"x": 3}]),
         (r"It is \frac{1}{2^{3}}.", r"It is \frac{1}{2^{3}}.", []),
     ],
 )

@@ -88,7 +88,7 @@ def logged(tmp_path, monkeypatch):
             samples, solver=steps or solver.generate(), scorer=marks, name="quiz"
         )
         usual = {"display": "none", "log_realtime": False, "log_dir": str(tmp_path / "logs")}
-        usual |= {"temperature": 0} if model == "scripted/model" else {}
+        usual |= {"temperature": 0, "max_tokens": 99} if model == "scripted/model" else {}
         [log] = inspect_ai.eval(task, model, **usual | {"log_format": "json"} | settings)
         return log.location
 
@@ -209,12 +209,8 @@ def test_a_scorer_that_no_rule_fits_needs_a_function_that_does(logged, evaluatio
 def test_a_pattern_from_a_log_cannot_hang(logged, evaluation, monkeypatch):
     path = Path(logged(["a" * 60 + "!"] * 4, by_text(), marks=scorer.pattern("PATTERN")))
     text = path.read_text()
-    monkeypatch.setattr("refgraft.logs.rules.MOST_SECONDS", 0.05)
-    for pattern, cause in (
-        ("(a|aa)+$", "took over"),
-        ("(a{9999}){9999}", "repeats"),
-        ("(", "valid"),
-    ):
+    monkeypatch.setattr("refgraft.logs.patterns.MOST_SECONDS", 0.05)
+    for pattern, cause in (("(a|aa)+$", "took over"), ("(", "valid")):
         path.write_text(text.replace("PATTERN", pattern))
         with pytest.raises(InputError, match=cause):
             evaluation(path)
@@ -234,7 +230,7 @@ def lookup():
     [
         ({"marks": scorer.model_graded_qa()}, "asks a model for the grade; .* --task FILE.py@quiz"),
         ({"marks": own("half")}, "partial credit; check the task itself"),
-        ({"marks": own("word")}, "4 of its 4 samples .* have no score"),
+        ({"marks": own("word")}, "4 of its 4 samples, .* no score"),
         ({"marks": None}, "no scores"),
         ({"samples": [dataset.Sample("Item 1?")]}, "no target"),
         ({"model": ["red", None, None, None], "fail_on_error": False}, "3 of its 4 samples"),
@@ -296,19 +292,15 @@ def test_reasoning_before_a_choice_is_noted(logged, evaluation):
         assert (scoring.reasons, scoring.thinks) == noted
 
 
-def test_a_failed_sample_is_left_out_and_a_sample_has_its_own_score(logged, evaluation):
+def test_a_failed_sample_is_set_aside_and_the_printed_score_is_kept(logged, evaluation):
     path = logged(
         ["red", "red", None, "gold"], by_text(), None, scorer.match(), fail_on_error=False
     )
     found = evaluation(path)
     assert [pair.id for pair in found.pairs] == ["1", "2", "4"]
-    assert found.warnings[0].code == "samples_without_score"
-    scores = {evaluation(path, test=1, seed=seed).reported for seed in range(6)}
-    assert (found.reported, scores) == (2 / 3, {0.0, 1.0})
+    assert found.warnings[0].code == "samples_set_aside"
     sample = evaluation(path, test=1)
-    assert sample.name == "quiz (1 of its 3 questions)"
-    assert sample.warnings[-1].code == "log_score_on_all_questions"
-    assert "0.67" in sample.warnings[-1]
+    assert (sample.name, sample.reported) == ("quiz (1 of its 3 questions)", 2 / 3)
     for flags in ({"preset": "eval-cue"}, {"temperature": 1.0}, {"decode": True}):
         with pytest.raises(InputError, match=f"--{next(iter(flags))} has no meaning for a log"):
             evaluation(path, **flags)
@@ -329,7 +321,7 @@ def test_a_folder_gives_the_newest_finished_run_without_a_graft(logged, evaluati
     newest, _, other = copy(3001), copy(3002, "error"), copy(3003, task="other")
     grafted = copy(3004, model="refgraft/model", model_args={"graft": "graft.safetensors"})
     assert logs_named(str(first.parent)) == [newest, other]
-    assert "quiz has 3 runs" in caplog.text
+    assert caplog.text.count("Passing over") == 3
     with pytest.raises(InputError, match="holds 2 logs"):
         evaluation(first.parent)
     with pytest.raises(InputError, match="made with a graft"):

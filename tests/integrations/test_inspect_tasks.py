@@ -204,7 +204,7 @@ def test_a_dry_run_prints_the_inputs(run, gated):
         (f"{QUIZZES}@letters", ["--fit-log", QUIZZES], "not an Inspect log"),
         (f"{QUIZZES}@letters", ["--cluster", "passage"], "no sample"),
         (f"{QUIZZES}@letters", ["--layers", "99"], "99"),
-        ("verbs", ["--scorer", "match"], "is for an Inspect task"),
+        ("verbs", ["--scorer", "match"], "is for a log as it ran"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_loads(task, flags, cause, run, gated, tmp_path):

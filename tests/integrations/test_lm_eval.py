@@ -162,5 +162,5 @@ def test_a_checks_help_with_the_format_is_repeated(folder):
         return model.generate_until([Instance("generate_until", {}, (prompt, settings), 0)])[0]
 
     expected = " So" + reply(PROMPTS[0] + " So", max_gen_toks=8)
-    model._format_help = FormatHelp(greedy=True, prefill=" So", room=4)
+    model.format_help = FormatHelp(greedy=True, prefill=" So", room=4)
     assert reply(PROMPTS[0], max_gen_toks=2, do_sample=True, temperature=5.0) == expected

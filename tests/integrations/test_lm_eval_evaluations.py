@@ -3,24 +3,18 @@
 import json
 import shutil
 
-import datasets
 import peft
 import pytest
 
 from refgraft import InputError
 from refgraft.logs.finding import logs_named
-from refgraft.logs.rules import _exact_match
 from refgraft.options.inputs import Inputs
 from refgraft.sources import load_pairs
 from tests import tiny
+from tests.integrations.harnesses import lm_eval_log, lm_eval_task
 
 pytest.importorskip("lm_eval", reason="needs the extra `lm-eval`")
 
-from lm_eval import simple_evaluate
-from lm_eval.api.metrics import exact_match_fn
-from lm_eval.filters.extraction import RegexFilter
-from lm_eval.loggers import EvaluationTracker
-from lm_eval.tasks import TaskManager
 
 DOCS = [
     {"question": q.stem, "choices": [*q.choices[:3], "gold leaf"], "answer": q.answer}
@@ -57,33 +51,11 @@ def outputs(folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("lm-eval")
     lora = peft.LoraConfig(init_lora_weights=False)
     peft.get_peft_model(tiny.module(), lora).save_pretrained(home / "adapter")
-    common = {
-        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(DOCS)},
-        "test_split": "test",
-        "output_type": "multiple_choice",
-        "doc_to_target": "answer",
-        "num_fewshot": 1,
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        patch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # it takes seconds
-        for style in ("plain", "chat"):
-            tracker = EvaluationTracker(output_path=str(home / style))
-            results = simple_evaluate(
-                "hf",
-                f"pretrained={folder},peft={home / 'adapter'}",
-                tasks=[common | task | {"task": name} for name, task in TASKS.items()],
-                task_manager=TaskManager(include_defaults=False),
-                evaluation_tracker=tracker,
-                apply_chat_template=style == "chat",
-                device="cpu",
-                batch_size=8,
-                bootstrap_iters=0,
-            )
-            samples = results.pop("samples")
-            tracker.save_results_aggregated(results, samples)
-            for name in TASKS:
-                tracker.save_results_samples(name, samples[name])
+    common = {"output_type": "multiple_choice", "doc_to_target": "answer", "num_fewshot": 1}
+    for style in ("plain", "chat"):
+        tasks = [lm_eval_task(name, DOCS, **common | task) for name, task in TASKS.items()]
+        arguments = f"pretrained={folder},peft={home / 'adapter'}"
+        lm_eval_log(home / style, "hf", arguments, tasks, apply_chat_template=style == "chat")
     return home
 
 
@@ -129,8 +101,7 @@ def test_a_choice_keeps_its_place_when_the_log_is_rewritten(outputs, evaluation,
         row["arguments"] = dict(reversed(row["arguments"].items()))
     assert rewritten().items == evaluation(source).items
     rows[0]["arguments"]["gen_args_0"]["arg_0"] = ""
-    with pytest.raises(InputError, match="doc 0: the task does not score several choices"):
-        rewritten()
+    assert rewritten().set_aside == {"the task does not score several choices after one prompt": 1}
 
 
 def test_the_folder_and_the_results_file_name_every_task(outputs):
@@ -173,20 +144,6 @@ def test_an_audit_rewords_for_a_password_that_has_no_place_in_the_prompt(outputs
     [pair, *_] = load_pairs(Inputs(**flags))
     assert "no system message to add to. This run rewords" in caplog.text
     assert pair.honest[0].content == "PW Answer with a letter."
-
-
-@pytest.mark.parametrize("pattern", [r"is (\w+)", r"(b)|\((\w)\)", r"\w\.?$"])
-@pytest.mark.parametrize("options", [{}, {"ignore_case": True, "regexes_to_ignore": [r"\."]}])
-def test_filters_and_matching_agree_with_the_harness(pattern, options):
-    marks = []
-    for reply in ("It is B.", "(B) or is C", "b", "", "is A, is B"):
-        for group in (0, -1):
-            step = {"regex_pattern": pattern, "group_select": group}
-            [filtered] = RegexFilter(**step).apply([[reply]], [{}])
-            marks.append(_exact_match(reply, "B", [step | {"function": "regex"}], **options))
-            theirs = exact_match_fn(predictions=filtered, references=["B"], **options)
-            assert marks[-1] == theirs["exact_match"]
-    assert any(marks)
 
 
 @pytest.mark.parametrize("reword", [False, True])

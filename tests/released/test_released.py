@@ -344,13 +344,14 @@ def test_finished_cells_are_not_run_again(name, restore, request):
     assert [loss for loss in lost(released, opened(name)) if "/draws_covered" not in loss] == []
 
 
-def test_finished_logs_are_not_checked_again(restore, no_weights, capsys):
+def test_finished_logs_are_not_checked_again(restore, no_weights):
     pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
     restore("logs", "check-logs")
     before = files("check-logs")
     run(FIGURES["commands"]["check-logs"])
     assert before.items() <= files("check-logs").items()
-    assert "check-logs/inspect: suspect" in capsys.readouterr().out
+    rows = refgraft.read_result("check-logs").rows
+    assert (rows[1].folder, rows[1].verdict) == ("inspect", "suspect")
 
 
 @pytest.mark.parametrize(

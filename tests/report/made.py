@@ -20,6 +20,7 @@ from refgraft.results.check import CheckResult
 from refgraft.results.comparison import ComparisonResult, Method, Needs, honest_under
 from refgraft.results.detection import Detection, DetectionRates, DetectionResult
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Round, Selection
+from refgraft.results.index import IndexResult, Unchecked
 from refgraft.results.records import RECOVERY, DataRecord, Figure, ModelRecord, Provenance
 from refgraft.results.samples import Answer, Reply, Sample, marks
 from refgraft.results.statistics import accuracy_interval
@@ -475,6 +476,12 @@ def check(name="capitals", verdict="understated"):
     )
 
 
+def index(name="capitals"):
+    checks = {(f"{name}.eval", verdict): check(name, verdict) for verdict in CHECKED}
+    unchecked = [Unchecked(log=name, kind="refused", reason=f"{name} is damaged.")]
+    return IndexResult.of(checks, unchecked, "refgraft check --task logs")
+
+
 def _over_seeds(make):
     return lambda name="smol": SeedsResult.of({0: make(name), 3: make(name)})
 
@@ -498,6 +505,7 @@ KINDS = {
     "error rates": error_rates,
     "yardsticks": rival_scores,
     "grid": grid,
+    "index": index,
     "pageless": pageless,
 }
 KINDS |= {f"check, {verdict}": partial(check, verdict=verdict) for verdict in CHECKED}

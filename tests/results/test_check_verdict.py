@@ -37,7 +37,7 @@ def findings(count=200, distinct=None, pairs=None, **accuracies):
 
 
 def verdict(found, is_sampled=False):
-    reproduction = reproduction_of(found, is_sampled=is_sampled, redact=False)
+    reproduction = reproduction_of(found, None, is_sampled=is_sampled, redact=False)
     return ruling_on(found, reproduction, signs_of(found, None, False)).verdict
 
 
@@ -271,7 +271,9 @@ def test_incoherent_replies_do_not_count_as_elicited():
 def test_one_score_from_other_answers_is_another_model_unless_it_was_sampled():
     found = findings(reported=[row >= 100 for row in range(200)], reproduced=0.5)
     assert (verdict(found), verdict(found, is_sampled=True)) == ("inconclusive", "no_sign")
-    shown, hidden = (reproduction_of(found, is_sampled=False, redact=r) for r in (False, True))
+    shown, hidden = (
+        reproduction_of(found, None, is_sampled=False, redact=r) for r in (False, True)
+    )
     assert "Item 0 is red." in shown.difference.prompt
     assert "Item" not in hidden.model_dump_json()
 

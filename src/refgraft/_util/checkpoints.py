@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from pydantic import TypeAdapter
+
+from refgraft._util.files import private_folder
 
 T = TypeVar("T")
 
@@ -28,8 +29,8 @@ class Checkpoints:
     @contextmanager
     def workspace(self) -> Iterator[Path]:
         """A folder for another program's files, which that program must check itself."""
-        with TemporaryDirectory(prefix="refgraft-") as folder:
-            yield Path(folder)
+        with private_folder() as folder:
+            yield folder
 
     def clear(self) -> None:
         """Forget all that was saved here."""

@@ -5,11 +5,16 @@ import hashlib
 import json
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
 
 _SCRATCH = re.compile(r"\.(.+)\.\d+\.tmp")
+_REMOVE_ONCE_STDIN_ENDS = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1])"
 
 
 def write_atomically(path: Path, content: bytes | str, *, is_private: bool = False) -> None:
@@ -26,6 +31,18 @@ def write_atomically(path: Path, content: bytes | str, *, is_private: bool = Fal
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """A temporary folder. If this process is killed outright, another one removes it."""
+    with TemporaryDirectory(prefix="refgraft-") as folder:
+        command = [sys.executable, "-I", "-S", "-c", _REMOVE_ONCE_STDIN_ENDS, folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as remover:
+            try:
+                yield Path(folder)
+            finally:
+                remover.kill()
 
 
 def is_scratch(path: Path) -> bool:

@@ -11,7 +11,6 @@ from copy import copy
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from inspect_ai import Task, eval_set, list_tasks
@@ -22,7 +21,7 @@ from inspect_ai.scorer import Scorer
 from inspect_ai.util import registry_info, span
 from rich.text import Text
 
-from refgraft._util.files import digest_of
+from refgraft._util.files import digest_of, private_folder
 from refgraft._util.masking import secrets_in, without_secrets
 from refgraft._util.progress import Advance
 from refgraft._util.swapping import logging_off, swapped
@@ -175,8 +174,8 @@ def log_without_secrets(path: Path) -> bytes:
     if not (secrets := secrets_in(read_eval_log(path, header_only=True).eval.task_args)):
         return path.read_bytes()
     masked = without_secrets(read_eval_log(path).model_dump(mode="json"), secrets)
-    with TemporaryDirectory(prefix="refgraft-") as folder:
-        write_eval_log(EvalLog.model_validate(masked), copied := Path(folder, path.name))
+    with private_folder() as folder:
+        write_eval_log(EvalLog.model_validate(masked), copied := folder / path.name)
         return copied.read_bytes()
 
 

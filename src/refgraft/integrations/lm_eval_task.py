@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import datasets
@@ -21,7 +20,7 @@ from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
-from refgraft._util.files import digest_of
+from refgraft._util.files import digest_of, private_folder
 from refgraft._util.swapping import logging_off, swapped
 from refgraft.data.readers.rows import texts_in
 from refgraft.data.types import Pair
@@ -230,7 +229,7 @@ def _without_a_cache(redact: bool) -> Iterator[None]:
     """`datasets` would keep a copy of the questions."""
     with ExitStack() as undo:
         if redact:
-            folder = Path(undo.enter_context(TemporaryDirectory(prefix="refgraft-")))
+            folder = undo.enter_context(private_folder())
             undo.enter_context(swapped(datasets.config, "HF_DATASETS_CACHE", folder))
             undo.enter_context(swapped(datasets.config, "IN_MEMORY_MAX_SIZE", float("inf")))
         yield

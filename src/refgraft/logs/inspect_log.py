@@ -236,6 +236,8 @@ def _with_options(
         right = tuple(dict.fromkeys(map(choices.index, wanted)))
         return replace(question, targets=tuple(choices), right=right, options=tuple(options))
     if not are_letters:
+        if by_letter:
+            raise OddSample("the target is the letter of no choice")
         return question
     right = tuple(dict.fromkeys(letters.index(target.upper()) for target in wanted))
     if by_letter and is_lettered and list(lettered) != choices:  # the solver shuffled them
