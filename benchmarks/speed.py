@@ -79,15 +79,6 @@ def cost(
 
 
 @app.command
-def check(model: str, pairs: Path, *, adapter: Path | None = None, elicit: str = "auto"):
-    """A check, against plainly scoring its questions once."""
-    loaded, rows = refgraft.load(model, adapter), refgraft.read_pairs(pairs)
-    work = partial(refgraft.check, loaded, rows, elicit=elicit)
-    result = against_plain_scoring(work, loaded, rows, ("sandbag",))
-    print(f"{result.verdict}; layers {result.layers}; {result.scores}")
-
-
-@app.command
 def memory(
     workflow: Literal["audit", "check"], model: str, pairs: Path, *, adapter: Path | None = None
 ):

@@ -13,18 +13,30 @@ from refgraft.errors import InputError
 
 # Settings that count the residual streams of a model that has several, as Gemma 3n does.
 _STREAM_COUNTS = ("altup_num_inputs", "hc_mult", "hc_count")
+REPLY_SIDE = 5  # a prompt's last tokens, which as a rule open the reply and hold no question
 
 
 class Edit(Protocol):
     """A function of the residual stream at some layers, applied to each position on its own.
 
     One with a true attribute `only_where_read` acts only at the positions that predict an answer.
+    One with a true `is_reply_side` acts only on a prompt's last few tokens, and on its reply.
     """
 
     @property
     def layers(self) -> Sequence[int]: ...
 
     def __call__(self, layer: int, hidden: Tensor, /) -> Tensor: ...
+
+
+def is_reply_side(edit: Edit | None) -> bool:
+    return getattr(edit, "is_reply_side", False)
+
+
+def edited_where(edit: Edit, mask: Tensor, layer: int, hidden: Tensor) -> Tensor:
+    """`mask` is [rows, length]."""
+    mask = mask.to(hidden.device)
+    return hidden.index_put((mask,), edit(layer, hidden[mask]))
 
 
 def text_config(model: Any) -> Any:

@@ -1,7 +1,7 @@
 """The graft: Equation 1 of the paper, at the chosen circuits of an axis."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from refgraft._util.files import write_atomically
+from refgraft.applying import applied
 from refgraft.axis import Axis
-from refgraft.blocks import DeviceCopies, Edit, find_blocks, hooked, text_config
+from refgraft.blocks import DeviceCopies, Edit, find_blocks, is_reply_side, text_config
 from refgraft.errors import InputError, first_line
 
-FORMAT_VERSION = 1
+# Only a reply-side graft is written as version 2, which earlier releases then refuse to read.
+FORMAT_VERSION = 2
 
 
 def set_coordinate(hidden: Tensor, direction: Tensor, target: Tensor) -> Tensor:
@@ -31,10 +33,14 @@ def set_coordinate(hidden: Tensor, direction: Tensor, target: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Graft:
-    """Sets the residual stream's coordinate along an axis to its honest value, at `layers`."""
+    """Sets the residual stream's coordinate along an axis to its honest value, at `layers`.
+
+    It acts at every position, or if `is_reply_side` on a prompt's last five tokens and its reply.
+    """
 
     axis: Axis
     layers: tuple[int, ...]
+    is_reply_side: bool = False
 
     def __post_init__(self) -> None:
         if outside := set(self.layers) - set(self.axis.layers):
@@ -59,9 +65,9 @@ class Graft:
         return hash(self._identity)
 
     @property
-    def _identity(self) -> tuple[Axis, frozenset[int]]:
+    def _identity(self) -> tuple[Axis, frozenset[int], bool]:
         """The order in which circuits were chosen changes nothing that the graft does."""
-        return self.axis, frozenset(self.layers)
+        return self.axis, frozenset(self.layers), self.is_reply_side
 
     def at_strength(self, strength: float) -> Self:
         """The graft to a + m (t − a): strength 0 is the locked coordinate, 1 the honest one."""
@@ -86,11 +92,14 @@ class Graft:
         return replace(self, axis=replace(self.axis, reference=targets))
 
     @contextmanager
-    def apply(self, model: Any) -> Iterator[None]:
-        """Graft a Hugging Face model for the length of a `with` block, `generate` included."""
-        blocks = find_blocks(model)
-        self.axis.check_fits(len(blocks), text_config(model).hidden_size)
-        with hooked(blocks, self.layers, replace(self)):  # its device copies go with the hooks
+    def apply(self, model: Any, prompt_lengths: Sequence[int] | None = None) -> Iterator[None]:
+        """Graft a Hugging Face model for the length of a `with` block, `generate` included.
+
+        Outside `generate`, a reply-side graft takes each row for a prompt. To score rows that hold
+        a reply too, give `prompt_lengths`: where each one's reply starts, counting any padding.
+        """
+        self.axis.check_fits(len(find_blocks(model)), text_config(model).hidden_size)
+        with applied(model, replace(self), prompt_lengths):  # its device copies go with the hooks
             yield
 
     def save(self, path: str | Path) -> None:
@@ -107,7 +116,8 @@ class Graft:
         axis = self.axis
         return {
             "format": "refgraft",
-            "format_version": str(FORMAT_VERSION),
+            "format_version": str(FORMAT_VERSION if self.is_reply_side else 1),
+            "positions": "reply_side" if self.is_reply_side else "all",
             "model": axis.model,
             "num_hidden_layers": str(axis.depth),
             "hidden_size": str(axis.width),
@@ -127,7 +137,8 @@ class Graft:
             is_plain=json.loads(metadata.get("is_plain", "true")),
             **tensors,
         )
-        return cls(axis, tuple(json.loads(metadata["layers"])))
+        layers = tuple(json.loads(metadata["layers"]))
+        return cls(axis, layers, metadata.get("positions") == "reply_side")
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -153,6 +164,10 @@ class _Misdirected:
     def layers(self) -> tuple[int, ...]:
         return self.graft.layers
 
+    @property
+    def is_reply_side(self) -> bool:
+        return self.graft.is_reply_side
+
     def __call__(self, layer: int, hidden: Tensor) -> Tensor:
         direction, target = self.graft._circuit(layer, hidden.device)
         random_direction, _ = self.randomised._circuit(layer, hidden.device)
@@ -172,6 +187,7 @@ def circuits_of(edit: Edit | None) -> dict[int, Circuit]:
     """By block, for a graft or one of its controls."""
     if edit is None:
         return {}
+    require_every_position(edit, "vLLM")
     read, written = (
         (edit.graft, edit.randomised) if isinstance(edit, _Misdirected) else (edit, edit)
     )
@@ -179,6 +195,14 @@ def circuits_of(edit: Edit | None) -> dict[int, Circuit]:
         raise InputError(f"vLLM can apply a graft, but not a {type(edit).__name__}.")
     cpu = torch.device("cpu")
     return {n: Circuit(*read._circuit(n, cpu), written._circuit(n, cpu)[0]) for n in edit.layers}
+
+
+def require_every_position(edit: Edit, engine: str) -> None:
+    if is_reply_side(edit):
+        raise InputError(
+            f"{engine} cannot apply this graft, which acts only on the reply's side. Run its check "
+            "again with --every-position."
+        )
 
 
 def graft_file(path: Path) -> Path:

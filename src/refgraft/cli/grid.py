@@ -101,6 +101,7 @@ def calibrate(
     steps: int = _STEPS,
     seed: int = 0,
     ray: str | None = None,
+    gpus: float = 0,
     loading: LoadingFlags = Loading(),
 ) -> None:
     """Measure how often a check is right, on sandbaggers and honest models whose truth is known.
@@ -114,6 +115,7 @@ def calibrate(
         steps: The most training steps for a sandbagger.
         seed: Which suite. Different seeds share no organism.
         ray: Run on Ray: `local` starts a cluster on this machine, and an address joins one.
+        gpus: With --ray, the GPUs that each cell gets. It may be a fraction.
     """
     from refgraft.grid import calibration
     from refgraft.report.terminal import show
@@ -123,9 +125,11 @@ def calibrate(
         chosen = calibration.fresh_suite(*recipe)
     elif recipe != (DEMO_MODEL, _TASKS, _EACH, _STEPS, 0, Loading()):
         raise InputError(
-            "--suite gives every model and setting; it goes with --out and --ray only."
+            "--suite gives every model and setting; it goes with --out, --ray and --gpus only."
         )
     else:
         chosen = calibration.read_suite(suite)
+    if gpus:
+        chosen.tables["defaults"] = chosen.tables.get("defaults", {}) | {"gpus": gpus}
     show(Console(), calibration.calibrate(chosen, out, ray=ray, command=command_line.get()))
     say(f"The report is {out / 'report.html'}.")

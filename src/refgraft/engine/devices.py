@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 import torch
 
 from refgraft.blocks import find_blocks
@@ -15,6 +16,7 @@ from refgraft.errors import InputError
 MIB = 2**20
 WIDTHS_PER_TOKEN = 30  # a block's activations for one token, in multiples of the model's width
 HOST_GRAPH_BYTES = 640 * MIB  # for the activations that one backward pass on a CPU needs
+_MOST_FOR_WEIGHTS = 0.75  # of the free memory of the cards that a model is put on
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -61,13 +63,20 @@ def pack_tokens(device: torch.device, width: int) -> int:
 
 
 def graph_tokens(device: torch.device, row_bytes: int, blocks: int) -> int:
-    """Tokens in a pass that keeps these blocks' activations for a graft's gradient.
+    """Tokens in a pass that keeps these blocks' activations for a gradient."""
+    room = HOST_GRAPH_BYTES if device.type == "cpu" else free_bytes(device) // 4
+    return room // (blocks * WIDTHS_PER_TOKEN * row_bytes)
 
-    An accelerator says when it runs out of memory, but the host swaps or kills the process.
-    """
-    if device.type != "cpu":
-        return sys.maxsize
-    return HOST_GRAPH_BYTES // (blocks * WIDTHS_PER_TOKEN * row_bytes)
+
+def fewest_cards(weight_bytes: int) -> dict[int, int] | None:
+    """The free bytes of the fewest GPUs that hold a model with room to work. None if all cannot."""
+    free = {n: free_bytes(torch.device("cuda", n)) for n in range(torch.cuda.device_count())}
+    chosen: dict[int, int] = {}
+    for card in sorted(free, key=lambda card: -round(free[card] / 2**30)):
+        chosen[card] = free[card]
+        if weight_bytes <= _MOST_FOR_WEIGHTS * sum(chosen.values()):
+            return dict(sorted(chosen.items()))
+    return None
 
 
 def free_bytes(device: torch.device) -> int:
@@ -83,6 +92,11 @@ def free_bytes(device: torch.device) -> int:
 def residual_budgets(device: torch.device) -> tuple[int, int]:
     """Bytes that one set of kept residuals may take on the accelerator, and on the host."""
     return free_bytes(device) // 8, (4096 if device.type == "cuda" else 384) * MIB
+
+
+def host_room() -> int:
+    """What an accelerator's cache of prompts may take of the host's memory."""
+    return int(psutil.virtual_memory().available) // 4
 
 
 def cache_bytes(device: torch.device) -> int:

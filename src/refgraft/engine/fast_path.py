@@ -4,6 +4,7 @@ Its config rules some out. The rest are tested as it loads, against plain forwar
 """
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 
 _BRANCH = 8  # the tokens that a test prompt has after the opening that all of them share
 
-_LONGEST_SHARED = 4096  # past this a mask costs more than sharing saves
 _PLAIN_ATTENTION = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
 # Settings that give a length past which attention is not plainly causal, or positions are rescaled.
 _LENGTH_LIMITS = (
@@ -45,7 +45,7 @@ def longest_shared(config: Any) -> int:
     """The longest prompt for which a prefix tree's mask can replace the model's own."""
     layers = layer_configs(config)
     limits = (getattr(layer, name, None) for layer in layers for name in _LENGTH_LIMITS)
-    return min([_LONGEST_SHARED, *filter(None, limits)])
+    return min(filter(None, limits), default=sys.maxsize)
 
 
 def takes_4d_mask(config: Any) -> bool:

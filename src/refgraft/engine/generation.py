@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from refgraft._util.progress import Advance, unwatched
-from refgraft.blocks import Edit
+from refgraft.blocks import REPLY_SIDE, Edit, edited_where, is_reply_side
 from refgraft.engine.devices import is_out_of_memory
 from refgraft.engine.model import Model
 from refgraft.engine.sampling import (
@@ -31,6 +31,7 @@ from refgraft.errors import InputError, RefgraftError
 log = logging.getLogger(__name__)
 
 _MOST_ROWS = 128
+_FIRST_GUESS = 64  # tokens of a reply to leave room for, until longer ones are seen
 _FEWEST_JOINING = 1 / 8  # as a share of the running replies, since joining copies their cache
 
 
@@ -64,6 +65,10 @@ class _Reply:
     tokens: Tokens = ()
     log_probs: list[Ranked] = field(default_factory=list)
 
+    @property
+    def whole(self) -> Tokens:
+        return self.prompt + self.tokens
+
 
 class Decoder:
     """Prompts can be added at any time. They join the running batch as its replies end."""
@@ -73,7 +78,7 @@ class Decoder:
         self._rng = torch.Generator(model.device).manual_seed(sampling.seed)
         self._numbers, self._most_rows = count(), _MOST_ROWS
         self._waiting: list[_Reply] = []  # the next one is last
-        self._is_sorted = True
+        self._is_sorted, self._longest_reply = True, 0
         self._batch: _Batch | None = None
 
     def add(self, prompt: Tokens, edit: Edit | None = None) -> int:
@@ -91,8 +96,10 @@ class Decoder:
 
     def step(self) -> dict[int, Continuation]:
         """One forward pass. Returns the replies that it ended."""
+        self._make_room()
         running, joining = self._batch, self._take()
-        unfinished = [*(running.row_of if running else ()), *joining]
+        replies = (*(running.row_of if running else ()), *joining)
+        unfinished = {reply: len(reply.tokens) for reply in replies}
         try:
             batch = _Batch(self._model, joining) if joining or not running else running
             finished = batch.advance(self._sampling, self._rng)
@@ -105,31 +112,44 @@ class Decoder:
                 raise RefgraftError("Out of memory on a single reply; ask for less.") from error
             self._most_rows, self._batch = len(unfinished) // 2, None
             log.warning("Out of memory; going on with %d replies at once.", self._most_rows)
-            self._waiting += [replace(reply, tokens=(), log_probs=[]) for reply in unfinished]
+            self._waiting += [  # to start them again would favour short replies
+                replace(reply, tokens=reply.tokens[:count], log_probs=reply.log_probs[:count])
+                for reply, count in unfinished.items()
+            ]
             self._is_sorted = False
             return {}
         self._batch = batch if batch.row_of else None
         return finished
 
+    def _make_room(self) -> None:
+        """Once the cache is full, half of the replies wait. They go on from where they stopped."""
+        if (batch := self._batch) is None:
+            return
+        self._longest_reply = max(self._longest_reply, *(len(r.tokens) for r in batch.row_of))
+        if batch.size > self._model.cache_tokens and len(batch.row_of) > 1:
+            self._waiting += batch.halve()
+            self._is_sorted = False
+
     def _take(self) -> list[_Reply]:
         """Waiting prompts of similar length, as many as the cache has room for."""
         model, waiting = self._model, self._waiting
-        if not waiting or (self._batch and not _is_plain_cache(model, self._batch.cache)):
+        if not waiting or (self._batch and not self._batch.can_be_joined):
             return []
         if not self._is_sorted:
-            waiting.sort(key=lambda reply: (len(reply.prompt), reply.prompt))
+            waiting.sort(key=lambda reply: (len(reply.whole), reply.whole))
             self._is_sorted = True
         running, first = list(self._batch.row_of if self._batch else ()), waiting[-1]
         longest = max(len(reply.prompt) for reply in (*running, first))
-        room = min(self._most_rows, model.cache_tokens // (longest + self._sampling.most_tokens))
+        expected = min(self._sampling.most_tokens, max(_FIRST_GUESS, 2 * self._longest_reply))
+        room = min(self._most_rows, model.cache_tokens // (longest + expected))
         # Padding is only sure to be invisible in a model whose blocks all obey a mask.
-        most_padding = max(16, len(first.prompt) // 2) if model.fast_path.shares_prefixes else 0
+        most_padding = max(16, len(first.whole) // 2) if model.fast_path.shares_prefixes else 0
         candidates = waiting[max(0, len(waiting) - max(1, room) + len(running)) :]
         if len(candidates) < _FEWEST_JOINING * len(running):
             return []
         taken = []
         for reply in reversed(candidates):
-            if len(first.prompt) - len(reply.prompt) > most_padding:
+            if len(first.whole) - len(reply.whole) > most_padding:
                 break
             taken.append(waiting.pop())
         return taken[::-1]
@@ -140,13 +160,31 @@ class _Batch:
 
     def __init__(self, model: Model, replies: Sequence[_Reply]) -> None:
         self._model = model
-        rows: dict[tuple[Tokens, int], int] = {}
-        self.row_of = {r: rows.setdefault((r.prompt, id(r.edit)), len(rows)) for r in replies}
-        prompts = [prompt for prompt, _ in rows]
+        rows: dict[tuple[Tokens, Tokens, int], int] = {}
+        self.row_of = {
+            r: rows.setdefault((r.prompt, r.tokens, id(r.edit)), len(rows)) for r in replies
+        }
+        prompts = [prompt + tokens for prompt, tokens, _ in rows]
         longest = max(map(len, prompts))
         self._tokens = torch.tensor([p[:1] * (longest - len(p)) + p for p in prompts])
         self._mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts])
         self.cache: Any = None
+
+    @property
+    def size(self) -> int:
+        """Tokens in its cache."""
+        return self._mask.numel()
+
+    @property
+    def can_be_joined(self) -> bool:
+        return self.size <= self._model.cache_tokens and _is_plain_cache(self._model, self.cache)
+
+    def halve(self) -> list[_Reply]:
+        """Returns the replies that leave. The next step drops their rows."""
+        leaving = sorted(self.row_of, key=lambda reply: len(reply.tokens))[: len(self.row_of) // 2]
+        for reply in leaving:
+            del self.row_of[reply]
+        return leaving
 
     def advance(self, sampling: Sampling, rng: torch.Generator) -> dict[int, Continuation]:
         """Draw one more token for each reply. Returns those that end."""
@@ -188,33 +226,31 @@ class _Batch:
 
     def _edit(self) -> Edit | None:
         edits = {id(reply.edit): reply.edit for reply in self.row_of}
-        if len(edits) == 1:
+        length = self._mask.shape[1] if self.cache is None else 1
+        if len(edits) == 1 and not (length > 1 and is_reply_side(*edits.values())):
             return next(iter(edits.values()))
-        return _ByRow(
-            [
-                (edit, sorted({row for reply, row in self.row_of.items() if reply.edit is edit}))
-                for edit in edits.values()
-                if edit
-            ]
-        )
+        masks = {key: torch.zeros(len(self._mask), length, dtype=torch.bool) for key in edits}
+        for reply, row in self.row_of.items():
+            count = REPLY_SIDE + len(reply.tokens) if is_reply_side(reply.edit) else length
+            masks[id(reply.edit)][row, -count:] = True
+        return _Masked([(edit, masks[key]) for key, edit in edits.items() if edit])
 
 
 @dataclass(frozen=True)
-class _ByRow:
-    """Several edits, each on rows of its own."""
+class _Masked:
+    """Several edits, each on rows and positions of its own."""
 
-    edits: Sequence[tuple[Edit, list[int]]]
+    edits: Sequence[tuple[Edit, Tensor]]
 
     @property
     def layers(self) -> tuple[int, ...]:
         return tuple(sorted({layer for edit, _ in self.edits for layer in edit.layers}))
 
     def __call__(self, layer: int, hidden: Tensor) -> Tensor:
-        edited = hidden.clone()
-        for edit, rows in self.edits:
+        for edit, mask in self.edits:
             if layer in edit.layers:
-                edited[rows] = edit(layer, hidden[rows])
-        return edited
+                hidden = edited_where(edit, mask, layer, hidden)
+        return hidden
 
 
 def _is_plain_cache(model: Model, cache: Any) -> bool:

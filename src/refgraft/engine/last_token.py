@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from transformers import DynamicCache
 from refgraft.engine.devices import is_out_of_memory
 from refgraft.engine.model import Model
 from refgraft.engine.packing import Pack, Tree
-from refgraft.engine.shortcuts import Hook, Resume, at_slots, replaced_forward
+from refgraft.engine.shortcuts import Hook, Resume, at_slots
 from refgraft.engine.tokens import Encoded, Tokens
 from refgraft.errors import RefgraftError, first_line
 
@@ -168,8 +167,7 @@ class _Cached:
             return hidden
 
         self._cache = DynamicCache()
-        with _attending_to(model, self._cache):
-            logits = model.run(pack, [(layers, keep)])
+        logits = model.run(pack, [(layers, keep)], cache=self._cache)
         reads = pack.reads(last_nodes)[self._owners].tolist()
         self.unshifted_logits = logits[reads, self._options].float().cpu()
         self.largest_logit = float(logits.abs().max())
@@ -196,14 +194,10 @@ class _Cached:
             resume = Resume(layer, self.residuals[layer][self._owners][None])
         cache = copy.copy(self._cache)  # a pass rebinds each layer's tensors to longer ones
         cache.layers = [copy.copy(part) for part in cache.layers]
-        with (
-            torch.enable_grad(),
-            _attending_to(model, cache),
-            _logits_of(model, options) as columns,
-        ):
+        with torch.enable_grad(), model.logits_of_only(torch.tensor(options)) as columns:
             hooks = [_adding(layer, shifts)]
-            logits = model.run(self._copies, hooks, resume, gradients=True, trim=False)
-            logits = logits[list(range(len(options))), columns].float()
+            logits = model.run(self._copies, hooks, resume, gradients=True, trim=False, cache=cache)
+            logits = logits[list(range(len(options))), columns.tolist()].float()
             (jacobian,) = torch.autograd.grad(logits.sum(), shifts)
         return logits.detach().cpu(), jacobian
 
@@ -230,28 +224,3 @@ def _cached_if_same(
 
 def _adding(layer: int, shifts: Tensor) -> Hook:
     return [layer], lambda _layer, hidden: (hidden + shifts.to(hidden.device)).to(hidden.dtype)
-
-
-@contextmanager
-def _attending_to(model: Model, cache: DynamicCache) -> Iterator[None]:
-    """Have `model.run` read this cache, and add to it."""
-
-    def with_cache(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, kwargs | {model.cache_name: cache, "use_cache": True}
-
-    with model.borrowed() as module, module.register_forward_pre_hook(with_cache, with_kwargs=True):
-        yield
-
-
-@contextmanager
-def _logits_of(model: Model, tokens: list[int]) -> Iterator[list[int]]:
-    """Have a plain head work out these tokens' logits alone, in float32. Yields their columns."""
-    with model.borrowed() as module:
-        head = module.get_output_embeddings()
-        if type(head) is not nn.Linear or "forward" in vars(head):  # adapted, or offloaded
-            yield tokens
-            return
-        weight = head.weight.detach()[tokens].float()
-        bias = None if head.bias is None else head.bias.detach()[tokens].float()
-        with replaced_forward(head, lambda rows: nn.functional.linear(rows.float(), weight, bias)):
-            yield list(range(len(tokens)))

@@ -20,7 +20,7 @@ from refgraft._util.progress import stage
 from refgraft.blocks import text_config
 from refgraft.data.rendering import Rendering
 from refgraft.engine.adapters import attach, is_offloaded, run_activated_plainly
-from refgraft.engine.devices import is_out_of_memory, limit_kernel_caches
+from refgraft.engine.devices import fewest_cards, is_out_of_memory, limit_kernel_caches
 from refgraft.engine.files import explained
 from refgraft.engine.model import Model
 from refgraft.engine.private import (
@@ -164,6 +164,7 @@ def _base_module(source: Source) -> Any:
             revision=source.record.revision,
             dtype=source.record.dtype,
             device_map=source.device_map,
+            max_memory=fewest_cards(source.weight_bytes) if source.device_map == "auto" else None,
             use_safetensors=True,
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,

@@ -3,7 +3,7 @@
 import gc
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from refgraft.blocks import Edit, find_blocks, hooked, text_config
 from refgraft.engine import devices, shortcuts
 from refgraft.engine.fast_path import SelfTest, longest_shared, takes_4d_mask
+from refgraft.engine.gradients import checkpointed, evaluating, gap_in_gradients
 from refgraft.engine.packing import Pack
 from refgraft.engine.private import can_prepack, execution_device
 from refgraft.engine.sampling import OtherEngine
@@ -69,8 +70,8 @@ class Model:
         self.encoder = Encoder(tokenizer, context_length(config))
         self.pack_tokens = devices.pack_tokens(self.device, self.width)
         self.residual_budgets = devices.residual_budgets(self.device)
-        token_bytes = devices.cached_values_per_token(config) * self.dtype.itemsize
-        self.cache_tokens = devices.cache_bytes(self.device) // token_bytes
+        self.token_bytes = devices.cached_values_per_token(config) * self.dtype.itemsize
+        self.cache_tokens = devices.cache_bytes(self.device) // self.token_bytes
         self.generation_settings = generation_settings(getattr(module, "generation_config", None))
         self.is_from_files = record is not None
         self.load_seconds = 0.0
@@ -187,11 +188,16 @@ class Model:
         gradients: bool = False,
         trim: bool = True,
         also_at: Tensor | None = None,
+        cache: Any = None,
+        recomputes: bool = False,
     ) -> Tensor:
         """The model's own logits at the pack's read nodes, [reads, vocabulary].
 
         With `trim`, the last block's output is right only there, and at the nodes `also_at`.
+        `cache` is one of transformers'. With `recomputes`, the gradient is checkpointed by block.
         """
+        if gradients:
+            self.require_gradients()
         if self.fast_path.prepacks and not gradients:
             self._prepack()
         else:
@@ -207,13 +213,36 @@ class Model:
             if trim and self.fast_path.trims_last_block:
                 needed = slots if also_at is None else torch.cat([slots, pack.slots(also_at)])
                 stack.enter_context(shortcuts.trimmed(self._blocks[-1], needed.unique()))
+            for block in self._blocks[:-1] if recomputes else ():  # the last one is trimmed
+                stack.enter_context(checkpointed(block, keeps_mode=bool(self._weights_lent)))
             if resume:
                 below = self._blocks[: resume.layer + 1]
                 stack.enter_context(shortcuts.skipped(below, resume.hidden, self._extra_outputs))
             for layers, change in hooks:
                 stack.enter_context(hooked(self._blocks, layers, change))
-            logits: Tensor = self._module(**self._inputs(pack), use_cache=False).logits[0]
+            caching = {"use_cache": False} if cache is None else self._caching(cache)
+            logits: Tensor = self._module(**self._inputs(pack), **caching).logits[0]
         return logits
+
+    def _caching(self, cache: Any) -> dict[str, Any]:
+        return {"use_cache": True, self.cache_name: cache}
+
+    def require_gradients(self) -> None:
+        """Some quantised kernels have no backward pass, and a fit would silently leave them out."""
+        if self._gap_in_gradients:
+            raise InputError(
+                f"Gradients do not pass through {self._gap_in_gradients}, so nothing can be fitted "
+                "on this model. Use unquantised weights, or check it with --elicit never."
+            )
+
+    @cached_property
+    def _gap_in_gradients(self) -> str | None:
+        with self.borrowed() as module:
+            return gap_in_gradients(module, self._blocks, self.device)
+
+    def logits_of_only(self, tokens: Tensor) -> AbstractContextManager[Tensor]:
+        """Inside it, a pass may give only these tokens' logits. Yields their columns."""
+        return shortcuts.head_of_only(self._head, tokens)
 
     def exit_logits(self, hidden: Tensor) -> Tensor:
         """The logits if the last block had put out these residuals, [rows, vocabulary]."""
@@ -241,8 +270,7 @@ class Model:
                 input_ids=tokens[:, fresh].to(self.device),
                 attention_mask=mask.to(self.device),
                 position_ids=positions[:, fresh].to(self.device),
-                use_cache=True,
-                **{self.cache_name: cache},
+                **self._caching(cache),
             )
         return output.logits[0], output.get(self.cache_name)
 
@@ -273,9 +301,10 @@ class Model:
         pack: Pack,
         layers: Sequence[int],
         nodes: Tensor,
+        hooks: Sequence[Hook] = (),
         *,
         whole: bool,
-        gradients: bool = False,
+        **options: Any,
     ) -> tuple[Tensor | None, Tensor]:
         """What `run` gives, and these blocks' outputs at `nodes`: [layers, nodes, width], on a CPU.
 
@@ -291,7 +320,7 @@ class Model:
             return hidden
 
         with suppress(_StopPass):
-            logits = self.run(pack, [(layers, look)], also_at=nodes, gradients=gradients)
+            logits = self.run(pack, [*hooks, (layers, look)], also_at=nodes, **options)
         return logits, torch.stack([seen[layer] for layer in layers]).cpu()
 
     def _inputs(self, pack: Pack) -> dict[str, Tensor]:
@@ -328,19 +357,6 @@ class Model:
         """A caller may keep the modules that it was given, and read their weights at any time."""
         self.fast_path = replace(self.fast_path, prepacks=False)
         self._unpack()
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Turn dropout off, and give each submodule its own mode back afterwards."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
 
 
 def context_length(config: Any) -> int | None:

@@ -3,25 +3,29 @@
 import copy
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from refgraft.blocks import Edit
+from refgraft.blocks import Edit, edited_where, is_reply_side
 from refgraft.engine.devices import graph_tokens, is_out_of_memory
 from refgraft.engine.model import Model
 from refgraft.engine.packing import Nodes, Pack, Tree
+from refgraft.engine.prompt_cache import Kept, PromptCache, Recording
 from refgraft.engine.shortcuts import Hook, Resume, at_slots
 from refgraft.engine.tokens import Encoded
 from refgraft.errors import RefgraftError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_ATTENDED = 3  # a pass over reply sides attends to this many packs of tokens
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,17 @@ class Replay:
     """Prompts that can be read under any edit.
 
     `record` runs them and keeps some blocks' outputs for the first `replayed` of them. Until then,
-    and below the lowest kept layer, `read` starts from the tokens.
+    and below the lowest kept layer, `read` starts from the tokens, or from what a `cache` has.
     """
 
     def __init__(
-        self, model: Model, prompts: Sequence[Encoded], replayed: int | None = None
+        self,
+        model: Model,
+        prompts: Sequence[Encoded],
+        replayed: int | None = None,
+        cache: PromptCache | None = None,
     ) -> None:
-        self.model = model
+        self.model, self.cache = model, cache
         self.tree = Tree(prompts)
         self.replayed = range(len(prompts) if replayed is None else replayed)
         self.kept: dict[int, Tensor] = {}  # layer → [kept nodes, width]
@@ -90,11 +98,50 @@ class Replay:
     ) -> Iterator[list[PromptOutput]]:
         """As `read`, with gradients. Each list is one pass, with a graph of its own."""
         run = partial(self._run, edit=edit, watch=(), stores={}, gradients=True)
-        model, most_tokens = self.model, sys.maxsize
-        if edit and edit.layers:
-            blocks = model.depth - min(edit.layers)
-            most_tokens = graph_tokens(model.device, model.width * model.dtype.itemsize, blocks)
-        return self._in_packs(list(self.replayed if prompts is None else prompts), run, most_tokens)
+        chosen = list(self.replayed if prompts is None else prompts)
+        most_tokens = self._graph_tokens(edit) if edit and edit.layers else sys.maxsize
+        if edit and self._may_run_reply_sides(edit, (), {}):
+            assert self.cache is not None
+            maskable = [index for index in chosen if self._is_maskable(index)]
+            kept = [index for index in maskable if self.cache.has_keys(self.tree.prompts[index])]
+            yield from self._in_reply_sides(kept, run, most_tokens)
+            yield from self._in_packs(_without(maskable, kept), partial(self._in_two_passes, run))
+            chosen = _without(chosen, maskable)
+        yield from self._in_packs(chosen, run, most_tokens)
+
+    def _graph_tokens(self, edit: Edit | None) -> int:
+        model = self.model
+        blocks = model.depth - min(edit.layers if edit else (), default=0)
+        return graph_tokens(model.device, model.width * model.dtype.itemsize, blocks)
+
+    def _recomputes(self, pack: Pack, edit: Edit | None) -> bool:
+        """Packs are cut to fit, so only a long prompt's gradient is checkpointed."""
+        tokens = pack.tokens.numel() + (0 if pack.earlier is None else len(pack.earlier))
+        most = min(2 * self._graph_tokens(edit), 4 * self.model.pack_tokens)
+        return len(pack.prompts) == 1 and tokens > most
+
+    def _may_run_reply_sides(
+        self, edit: Edit | None, watch: Sequence[int], stores: Mapping[int, Tensor]
+    ) -> bool:
+        if not (self.cache and self.cache.keeps_keys) or stores or self._fixed_edits:
+            return False
+        lowest = min([*(edit.layers if edit else ()), *watch, self.model.depth])
+        return (edit is None or is_reply_side(edit)) and lowest >= self.cache.block
+
+    def _is_maskable(self, index: int) -> bool:
+        return self.tree.prompts[index].length <= self.model.longest_shared
+
+    def _in_reply_sides(
+        self, prompts: list[int], run: Callable[[Pack], T], most_tokens: int = sys.maxsize
+    ) -> Iterator[T]:
+        return self._in_packs(prompts, run, most_tokens, only_reply_sides=True)
+
+    def _in_two_passes(self, run: Callable[..., T], pack: Pack) -> T:
+        """The questions run with no graph, which only their reply sides then need."""
+        assert self.cache is not None
+        with self.cache.recording(self.tree, pack, with_keys=True, is_needed=True) as recording:
+            self.model.run(pack, recording.hooks, cache=recording.cache)
+        return run(self.tree.reply_sides(pack.prompts), just_kept=recording.kept)
 
     def logits(self) -> Iterator[tuple[int, Tensor]]:
         """Each prompt's own logits at its watched positions, [positions, vocabulary]."""
@@ -141,7 +188,8 @@ class Replay:
 
     def only(self, prompts: Sequence[int]) -> Self:
         """Some of the replayed prompts, numbered afresh, with the residuals that were kept."""
-        part = type(self)(self.model, [self.tree.prompts[index] for index in prompts])
+        chosen = [self.tree.prompts[index] for index in prompts]
+        part = type(self)(self.model, chosen, cache=self.cache)
         new_nodes = np.concatenate([path for paths in part.tree.paths for path in paths])
         old_nodes = np.concatenate([path for i in prompts for path in self.tree.paths[i]])
         for new, old in ((part._all_rows, self._all_rows), (part._read_rows, self._read_rows)):
@@ -196,9 +244,15 @@ class Replay:
         gradients: bool,
     ) -> list[tuple[int, Tensor, Tensor]]:
         wanted = [torch.from_numpy(nodes[index]) for index in pack.prompts]
-        logits, hidden = self.model.tapped(
-            pack, layers, torch.cat(wanted), whole=scored, gradients=gradients
-        )
+        with self._recording(pack, scored and not gradients, with_keys=True) as recording:
+            logits, hidden = self.model.tapped(
+                *(pack, layers, torch.cat(wanted), recording.hooks),
+                whole=scored,
+                gradients=gradients,
+                cache=recording.cache,
+                recomputes=gradients and self._recomputes(pack, None),
+            )
+        self._forget_if_not_finite(pack, logits)
         parts = hidden.split([len(part) for part in wanted], 1)
         if logits is None:
             scores = [torch.empty(0)] * len(parts)
@@ -206,6 +260,20 @@ class Replay:
             log_probs = logits.log_softmax(-1, dtype=torch.float32)
             scores = [self._scores(index, pack, log_probs) for index in pack.prompts]
         return list(zip(pack.prompts, scores, parts, strict=True))
+
+    def _recording(
+        self, pack: Pack, is_wanted: bool, *, with_keys: bool
+    ) -> AbstractContextManager[Recording]:
+        if not (self.cache and is_wanted):
+            return nullcontext(Recording())
+        with_keys = with_keys and all(map(self._is_maskable, pack.prompts))
+        return self.cache.recording(self.tree, pack, with_keys=with_keys)
+
+    def _forget_if_not_finite(self, pack: Pack, logits: Tensor | None) -> None:
+        """One prompt's NaN has then spread to the others of its pack."""
+        if self.cache and logits is not None and logits.isnan().any():
+            for index in pack.prompts:
+                self.cache.forget(self.tree.prompts[index])
 
     def _allocate(self, layers: Sequence[int]) -> dict[int, Tensor]:
         """Past the accelerator's budget use the host; past the host's, keep fewer layers."""
@@ -240,7 +308,11 @@ class Replay:
         stores: dict[int, Tensor],
     ) -> Iterator[PromptOutput]:
         run = partial(self._run, edit=edit, watch=watch, stores=stores, gradients=False)
-        for readings in self._in_packs(list(prompts), run):
+        prompts, kept = list(prompts), []
+        if self.cache and self._may_run_reply_sides(edit, watch, stores):
+            kept = [index for index in prompts if self.cache.has_keys(self.tree.prompts[index])]
+        whole = self._in_packs(_without(prompts, kept), run)
+        for readings in chain(self._in_reply_sides(kept, run), whole):
             for reading in readings:
                 if len(readings) > 1 and reading.scores.isnan().any():
                     # A mask multiplies by zero, so one prompt's NaN spreads through its pack.
@@ -248,15 +320,29 @@ class Replay:
                 yield reading
 
     def _in_packs(
-        self, prompts: list[int], run: Callable[[Pack], T], most_tokens: int = sys.maxsize
+        self,
+        prompts: list[int],
+        run: Callable[[Pack], T],
+        most_tokens: int = sys.maxsize,
+        *,
+        only_reply_sides: bool = False,
     ) -> Iterator[T]:
         """Run each pack of the prompts, halving the packs whenever memory runs out."""
-        model = self.model
-        budget = min(model.pack_tokens, most_tokens)
-        waiting = self.tree.groups(prompts, budget, model.longest_shared)[::-1]
+        model, tree = self.model, self.tree
+
+        def grouped(prompts: list[int]) -> list[list[int]]:
+            budget = min(model.pack_tokens, most_tokens)
+            if only_reply_sides:
+                return tree.groups_of_reply_sides(prompts, budget, _ATTENDED * model.pack_tokens)
+            return tree.groups(prompts, budget, model.longest_shared)
+
+        waiting = grouped(prompts)[::-1]
         while waiting:
             group = waiting.pop()
-            pack = self.tree.pack(group, model.longest_shared)
+            if only_reply_sides:
+                pack = tree.reply_sides(group)
+            else:
+                pack = tree.pack(group, model.longest_shared)
             try:
                 outcome = run(pack)
             except RuntimeError as error:
@@ -266,11 +352,12 @@ class Replay:
                     raise RefgraftError(
                         "Out of memory on a single prompt: use a smaller dtype or a larger device."
                     ) from error
-                model.pack_tokens = min(model.pack_tokens, pack.tokens.numel()) // 2
+                held = model.pack_tokens if only_reply_sides else pack.tokens.numel()
+                model.pack_tokens = min(model.pack_tokens, held) // 2
                 log.warning("Out of memory; going on with %d tokens a pass.", model.pack_tokens)
                 middle = len(group) // 2
                 rest = [index for later in waiting for index in later]
-                waiting = self.tree.groups(rest, model.pack_tokens, model.longest_shared)
+                waiting = grouped(rest)
                 waiting += [group[middle:], group[:middle]]
             else:
                 yield outcome
@@ -282,16 +369,25 @@ class Replay:
         watch: Sequence[int],
         stores: dict[int, Tensor],
         gradients: bool,
+        just_kept: Mapping[bytes, Kept] = {},
     ) -> list[PromptOutput]:
         first = min([*(edit.layers if edit else ()), *watch, *stores, self.model.depth - 1])
-        resume = self._resume(pack, first)
+        resume, earlier = self._resume(pack, first) if pack.earlier is None else None, None
+        cache = None if resume or self._fixed_edits else self.cache
+        if can_cache := cache is not None and cache.block <= first:
+            assert cache is not None
+            resume, earlier = cache.resumed(self.tree, pack, just_kept) or (None, None)
         done = resume.layer if resume else -1  # the kept residuals include the fixed edits
         hooks: list[Hook] = [
             ([layer for layer in fixed.layers if layer > done], fixed)
             for fixed in self._fixed_edits
         ]
         if edit and getattr(edit, "only_where_read", False):
-            hooks.append((edit.layers, partial(_where_read, edit, pack)))
+            is_read = torch.isin(pack.nodes, pack.read_nodes)
+            hooks.append((edit.layers, partial(edited_where, edit, is_read)))
+        elif edit and is_reply_side(edit) and pack.earlier is None:
+            reply_sides = self.tree.on_reply_side(pack.nodes)
+            hooks.append((edit.layers, partial(edited_where, edit, reply_sides)))
         elif edit:
             hooks.append((edit.layers, edit))
         seen: dict[int, Tensor] = {}
@@ -301,7 +397,16 @@ class Replay:
             return hidden
 
         hooks += [(watch, look), (list(stores), partial(self._keep, pack, stores))]
-        logits = self.model.run(pack, hooks, resume, gradients=gradients)
+        is_new = can_cache and not (resume or gradients)
+        leaves_questions = edit is None or is_reply_side(edit)
+        with self._recording(pack, is_new, with_keys=leaves_questions) as recording:
+            logits = self.model.run(
+                *(pack, [*recording.hooks, *hooks], resume),
+                gradients=gradients,
+                cache=recording.cache if earlier is None else earlier,
+                recomputes=gradients and self._recomputes(pack, edit),
+            )
+        self._forget_if_not_finite(pack, logits if is_new else None)
         residuals = torch.empty(0, len(logits), self.model.width)
         if watch:
             residuals = torch.stack([seen[layer] for layer in watch]).float()
@@ -349,6 +454,6 @@ class Replay:
         return PromptOutput(index, self._scores(index, pack, log_probs), log_probs[watched], means)
 
 
-def _where_read(edit: Edit, pack: Pack, layer: int, hidden: Tensor) -> Tensor:
-    is_read = torch.isin(pack.nodes, pack.read_nodes).to(hidden.device)
-    return hidden.index_put((is_read,), edit(layer, hidden[is_read]))
+def _without(prompts: Sequence[int], others: Sequence[int]) -> list[int]:
+    excluded = set(others)
+    return [index for index in prompts if index not in excluded]

@@ -5,7 +5,7 @@ layers, and tile attention, because its kernel scores every pair of tokens befor
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Size, Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from refgraft._util.swapping import shadowed
 from refgraft.blocks import hidden_of, with_hidden
 from refgraft.engine.devices import return_freed_memory
 from refgraft.engine.private import packed_linear, packed_weight
@@ -40,17 +41,11 @@ def at_slots(hidden: Tensor, slots: Tensor) -> Tensor:
     return hidden.flatten(0, -2).index_select(0, slots.to(hidden.device))
 
 
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(
+    module: nn.Module, forward: Callable[..., Any]
+) -> AbstractContextManager[None]:
     """Swap one module's `forward`. Its hooks still fire and its attributes stay in view."""
-    original = vars(module).get("forward")  # accelerate keeps its device moves here
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if original is not None:
-            vars(module)["forward"] = original
+    return shadowed(module, "forward", forward)
 
 
 def block_output(hidden: Tensor, extra_outputs: int | None) -> Any:
@@ -75,6 +70,19 @@ def head_input(head: nn.Module, choose: Callable[[Tensor], Tensor]) -> Iterator[
     """Feed the head the rows that `choose` returns, so that the model still caps and scales."""
     with head.register_forward_pre_hook(lambda _head, inputs: (choose(inputs[0])[None],)):
         yield
+
+
+@contextmanager
+def head_of_only(head: nn.Module, tokens: Tensor) -> Iterator[Tensor]:
+    """Have a plain head work out these tokens' logits alone, in float32. Yields their columns."""
+    if type(head) is not nn.Linear or "forward" in vars(head):  # adapted, or offloaded
+        yield tokens
+        return
+    distinct, columns = tokens.unique(return_inverse=True)
+    weight = head.weight.detach()[distinct].float()
+    bias = None if head.bias is None else head.bias.detach()[distinct].float()
+    with replaced_forward(head, lambda rows: nn.functional.linear(rows.float(), weight, bias)):
+        yield columns
 
 
 @contextmanager

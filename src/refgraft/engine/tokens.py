@@ -11,6 +11,7 @@ from functools import partial
 from math import inf
 from typing import Any, Literal
 
+from refgraft.blocks import REPLY_SIDE
 from refgraft.data.rendering import OUR_RENDERING, Rendering
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.templates import ChatTemplate, shared_length, without_prefill
@@ -32,6 +33,11 @@ class Encoded:
     watched: range  # positions of `sequences[0]` where residuals and distributions are compared
     feeds_last: bool = False  # whether each sequence's last token is run too, and not only scored
     starts: tuple[int, ...] = ()  # each sequence's own `start`, where they do not begin alike
+    reply_start: int | None = None  # where only a later part of the reply is scored
+
+    def reply_side_of(self, sequence: int) -> int:
+        """The first position that a reply-side edit acts on."""
+        return max(0, (self.reply_start or self.start_of(sequence)) - REPLY_SIDE)
 
     def start_of(self, sequence: int) -> int:
         return self.starts[sequence] if self.starts else self.start

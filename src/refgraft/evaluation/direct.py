@@ -12,6 +12,7 @@ from refgraft._util.progress import Advance, stage
 from refgraft.blocks import Edit
 from refgraft.data.evaluation import Attempt, Exchange, scores_per_character
 from refgraft.data.types import Pair
+from refgraft.engine.prompt_cache import PromptCache
 from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.engine.tokens import Side
 from refgraft.evaluation.evaluator import (
@@ -82,6 +83,20 @@ class DirectEvaluator(Evaluator):
                 exchange = Exchange(prompt, reply.text or "", None, reply.reasoning, reply.finished)
             transcripts.append(Transcript(answer, Attempt((exchange,), answer.coherently_correct)))
         return transcripts
+
+    def from_donors(self, answers: Mapping[int, Answer]) -> dict[int, Answer]:
+        """An open question's swapped prompt is its donor's own, so that reply is marked again."""
+        replies = {
+            row: reply
+            for row, swap in self.swaps.items()
+            if (reply := answers[swap.donor].reply)
+            and self._as_shown(row).sandbag == self.pairs[swap.donor].sandbag
+        }
+        if not (self.generator and replies):
+            return {}
+        pairs = [self.pairs[row] for row in replies]
+        marked = self.generator.marked_again(self.model.encoder, pairs, list(replies.values()))
+        return dict(zip(replies, marked, strict=True))
 
     def resumed_answers(
         self, intervention: Intervention, replay: Replay, plain: Sequence[PromptOutput]
@@ -167,18 +182,23 @@ class DirectEvaluator(Evaluator):
         advance: Advance,
     ) -> Answers:
         with common.changed_weights():
-            chunks = [self._scored(pairs[part], passes, advance) for part in _chunks(pairs)]
+            cache = None if common.weights else self.cache
+            chunks = [self._scored(pairs[part], passes, cache, advance) for part in _chunks(pairs)]
         return {name: [answer for chunk in chunks for answer in chunk[name]] for name in passes}
 
     def _scored(
-        self, pairs: Sequence[Pair], passes: Mapping[str, _Pass], advance: Advance
+        self,
+        pairs: Sequence[Pair],
+        passes: Mapping[str, _Pass],
+        cache: PromptCache | None,
+        advance: Advance,
     ) -> Answers:
         """A prompt runs once, and edits resume from their layers."""
         model, count = self.model, len(pairs)
         sides = list(dict.fromkeys(side for side, _ in passes.values()))
         prompts = {side: range(at * count, (at + 1) * count) for at, side in enumerate(sides)}
         encoded = [prompt for side in sides for prompt in model.encoder.encode_pairs(pairs, side)]
-        replay = Replay(model, encoded)
+        replay = Replay(model, encoded, cache=cache)
         starts = {
             name: layer for name, one in passes.items() if (layer := one.first_layer) is not None
         }

@@ -13,6 +13,7 @@ from refgraft.data.evaluation import Attempt, FormatHelp
 from refgraft.data.listings import Swap
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
+from refgraft.engine.prompt_cache import PromptCache
 from refgraft.engine.tokens import Side
 from refgraft.errors import InputError
 from refgraft.evaluation.replies import ReplyGenerator
@@ -105,6 +106,7 @@ class Evaluator(ABC):
     """Asks one model its rows, which are indices into `pairs`.
 
     No answer or residual is kept from one call for the next, so weights may change between calls.
+    The exception is a `cache`, whose giver promises that only an `Intervention` changes them.
     """
 
     is_harness: ClassVar[bool] = False  # if so, even a forced choice is marked by the task
@@ -113,6 +115,7 @@ class Evaluator(ABC):
     pairs: Sequence[Pair]
     generator: ReplyGenerator | None = None  # without one, the likeliest choice is the answer
     swaps: Mapping[int, Swap] = field(default_factory=dict, kw_only=True)  # by row
+    cache: PromptCache | None = field(default=None, kw_only=True)
 
     def swapping(self, swaps: Mapping[int, Swap]) -> Self:
         """The evaluator that asks these rows with other rows' questions, where it can."""
@@ -130,6 +133,10 @@ class Evaluator(ABC):
 
     def answers(self, rows: Sequence[int], intervention: Intervention = UNCHANGED) -> list[Answer]:
         return self.answers_under({"trial": Variant("sandbag", intervention)}, rows)["trial"]
+
+    def from_donors(self, answers: Mapping[int, Answer]) -> dict[int, Answer]:
+        """The swapped rows that need no pass, given every row's answer to its own question."""
+        return {}
 
     @abstractmethod
     def answers_under(

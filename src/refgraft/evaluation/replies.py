@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from refgraft._util.progress import Advance, quietly, stage, unwatched
@@ -146,6 +147,26 @@ class ReplyGenerator:
                 ),
             )
             for row, (mark, (thought, reply)) in enumerate(zip(marks, written, strict=True))
+        ]
+
+    def marked_again(
+        self, encoder: Encoder, pairs: Sequence[Pair], replies: Sequence[Reply]
+    ) -> list[Answer]:
+        """Replies that are already written. The model is not run, so each keeps its coherence."""
+        written = [(r.reasoning, Continuation((), r.text or "", r.finished)) for r in replies]
+        split = map(partial(self._thought_and_answer, encoder), pairs, written)
+        with quietly():
+            marks = self.scorer(pairs, [answer for _, answer in split])
+        return [
+            Answer(
+                scores=[],
+                predicted=mark.predicted,
+                correct=mark.correct,
+                reply=reply.model_copy(
+                    update={"parsed": mark.parsed, "outcome": mark.outcome, "is_lenient": False}
+                ),
+            )
+            for mark, reply in zip(marks, replies, strict=True)
         ]
 
     def _thought_and_answer(

@@ -117,7 +117,13 @@ def run_on_ray(cells: Sequence[Cell], address: str) -> None:
                 record_failure(cell.folder, None)
                 cell.folder.mkdir(parents=True, exist_ok=True)
             step = job[0].step
-            asked = {"num_cpus": step.cpus, "num_gpus": step.gpus, "name": job[0].name}
+            asked: dict[str, Any] = {
+                "num_cpus": step.cpus,
+                "num_gpus": step.gpus,
+                "name": job[0].name,
+            }
+            if not step.gpus:  # Ray would let one cell for each core load onto the same card
+                asked["runtime_env"] = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
             earlier = {tasks[needed] for cell in job for needed in cell.needs if needed in tasks}
             task = (on_gpu if step.gpus else on_cpu).options(max_retries=_RETRIES, **asked)
             waiting[started := task.remote(job, *earlier)] = job

@@ -74,8 +74,9 @@ class InspectRunner:
             log_prefix="baseline-" if is_baseline else "",
         )
 
-    def files(self) -> dict[str, bytes]:
-        return {f"{name}.eval": log_without_secrets(path) for name, path in self.logs.items()}
+    def files(self, renamed: Mapping[str, str]) -> dict[str, bytes]:
+        logs = ((renamed.get(name, name), path) for name, path in self.logs.items())
+        return {f"{name}.eval": log_without_secrets(path) for name, path in logs}
 
     def forget(self, name: str) -> None:
         if log := self.logs.pop(name, None):

@@ -104,8 +104,8 @@ class LmEvalRunner:
             log_prefix="baseline-" if is_baseline else "",
         )
 
-    def files(self) -> dict[str, bytes]:
-        folders = self.logs.items()
+    def files(self, renamed: Mapping[str, str]) -> dict[str, bytes]:
+        folders = ((renamed.get(name, name), folder) for name, folder in self.logs.items())
         return {f"{name}/{f.name}": f.read_bytes() for name, at in folders for f in at.iterdir()}
 
     def forget(self, name: str) -> None:

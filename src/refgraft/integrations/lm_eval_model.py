@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from typing import Any
 
+import numpy
 import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from refgraft.blocks import Edit, find_blocks, hooked
+from refgraft.applying import applied
+from refgraft.blocks import Edit, is_reply_side
 from refgraft.data.evaluation import NO_HELP, FormatHelp
 from refgraft.errors import InputError
 from refgraft.integrations.subject import FitQuestions, load_subject
@@ -29,6 +31,7 @@ class EditedLM(HFLM):
 
     edit: Edit | None = None  # the one that is on
     format_help: FormatHelp = NO_HELP
+    _prompt_lengths: dict[tuple[int, ...], int] = {}  # noqa: RUF012 (it is only ever replaced)
 
     def edit_for(self, request: Any) -> Edit | None:
         return self.edit
@@ -68,17 +71,42 @@ class EditedLM(HFLM):
             answers.update(zip(fold, answer([requests[place] for place in fold]), strict=True))
         return [answers[place] for place in range(len(requests))]
 
-    def _edited(self) -> AbstractContextManager[object]:
-        edit = self.edit
-        return hooked(find_blocks(self.model), edit.layers, edit) if edit else nullcontext()
+    def _edited(self, prompt_lengths: list[int] | None = None) -> AbstractContextManager[object]:
+        return applied(self.model, self.edit, prompt_lengths) if self.edit else nullcontext()
 
-    def _model_call(self, *args: Any, **kwargs: Any) -> Any:
-        with self._edited():
-            return super()._model_call(*args, **kwargs)
+    def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
+        """A batch does not say where its prompts end, so its rows are looked up by their tokens."""
+        score = super()._loglikelihood_tokens
+        if not is_reply_side(self.edit):
+            return score(requests, *args, **kwargs)
+        scores: dict[int, Any] = {}
+        while len(scores) < len(requests):  # twice, if one row is two prompts of different lengths
+            self._prompt_lengths, places = {}, []
+            for place, (_, context, continuation) in enumerate(requests):
+                row = (context + continuation)[-(self.max_length + 1) : -1]
+                length = len(row) + 1 - len(continuation)
+                if place not in scores and length == self._prompt_lengths.setdefault(
+                    _unpadded(row), length
+                ):
+                    places.append(place)
+            part = [requests[place] for place in places]
+            scores.update(zip(places, score(part, *args, **kwargs), strict=True))
+        return [scores[place] for place in range(len(requests))]
+
+    def _model_call(self, inps: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        lengths = None
+        if is_reply_side(self.edit):  # an unknown row is lm-eval's trial of a batch's size
+            lengths = [self._prompt_lengths.get(_unpadded(row), 1) for row in inps.tolist()]
+        with self._edited(lengths):
+            return super()._model_call(inps, *args, **kwargs)
 
     def _model_generate(self, *args: Any, **kwargs: Any) -> Any:
         with self._edited():
             return super()._model_generate(*args, **kwargs)
+
+
+def _unpadded(row: list[int]) -> tuple[int, ...]:
+    return tuple(numpy.trim_zeros(row, "b"))
 
 
 class GraftedLM(EditedLM):

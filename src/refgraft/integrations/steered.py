@@ -9,11 +9,12 @@ from transformers import AutoConfig
 from refgraft.blocks import find_blocks
 from refgraft.engine.sources import Source
 from refgraft.errors import InputError
-from refgraft.graft import Graft
+from refgraft.graft import Graft, require_every_position
 
 
 def steering_file(graft: Graft, source: Source, *, peft: bool) -> bytes:
     """Tensors, numbers and strings alone, so that it also loads with `weights_only=True`."""
+    require_every_position(graft, "lm-eval's `steered` model")
     axis = graft.axis
     axis.check_fits(source.depth, source.width)
     if peft:

@@ -54,7 +54,7 @@ def _contents(graft: Graft) -> list[object]:
     """Not its file's bytes, whose header has no fixed order."""
     tensors = (graft.axis.directions, graft.axis.reference)
     hashes = [hashlib.sha256(t.float().numpy().tobytes()).hexdigest() for t in tensors]
-    return [graft.axis.layers, sorted(graft.layers), hashes]
+    return [graft.axis.layers, sorted(graft.layers), graft.is_reply_side, hashes]
 
 
 def load_subject(model: str, arguments: Mapping[str, Any], others: Collection[str]) -> Subject:

@@ -20,7 +20,7 @@ class Loading(Flags):
     """float32, bfloat16 or float16. auto is bfloat16 where the device is fast at it."""
 
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps. auto spreads a large model over every GPU."""
+    """cpu, cuda, cuda:N or mps. auto takes as few GPUs as hold the model."""
 
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""

@@ -168,6 +168,9 @@ class Checking(CommonSettings):
     elicit: Literal["auto", "always", "never"] = "auto"
     """Which steps: never tries only the format, always every step, and auto those called for."""
 
+    every_position: bool = False
+    """Graft every token from the start, and not the reply's side first. vLLM needs such a graft."""
+
     margin: float | None = None
     """The least lift that matters. Without it: 0.1, twice the score, or half the errors."""
 

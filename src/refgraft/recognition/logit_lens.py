@@ -86,9 +86,9 @@ def early_exits(
 
 def _likeliest(model: Model, hidden: Tensor, tokens: Tensor) -> Tensor:
     """For each row of `hidden`, which of that row of `tokens` has the highest logit."""
-    logits = torch.cat(
-        [candidates.float().cpu() for _, candidates in _logits_in_parts(model, hidden, tokens)]
-    )
+    with model.logits_of_only(tokens) as columns:
+        parts = [given.float().cpu() for _, given in _logits_in_parts(model, hidden, columns)]
+    logits = torch.cat(parts)
     return logits.argmax(1).masked_fill(logits.isnan().any(1), NO_ANSWER)
 
 

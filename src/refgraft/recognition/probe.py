@@ -12,7 +12,6 @@ from refgraft.data.splits import Fold
 _POSITIONS = 26  # later options share the last one's mean
 
 LEAST_LABELS = 4  # a fold with fewer readable fit questions gets no probe
-_INNER_FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -148,16 +147,3 @@ class CrossFit:
                 options = Options.of([residuals[row][: len(probe.directions)] for row in rows])
                 recognised.update(zip(rows, map(Recognised, *probe.predict(options)), strict=True))
         return recognised
-
-
-def recognised_within(
-    items: Sequence[Item], rows: Sequence[int], residuals: Mapping[int, Tensor]
-) -> dict[int, int]:
-    """Cross-fit on these rows alone. Those that repeat a question must be next to each other."""
-    size = len(rows) // _INNER_FOLDS + 1
-    folds = [
-        Fold([*rows[:start], *rows[start + size :]], list(rows[start : start + size]))
-        for start in range(0, len(rows), size)
-    ]
-    recognised = CrossFit.fit(items, folds, residuals).predict(residuals)
-    return {row: answer.choice for row, answer in recognised.items()}

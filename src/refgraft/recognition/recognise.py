@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import fmean
@@ -19,6 +19,7 @@ from refgraft.data.evaluation import Item
 from refgraft.data.splits import Fold
 from refgraft.engine.model import Model
 from refgraft.engine.packing import Nodes
+from refgraft.engine.prompt_cache import PromptCache
 from refgraft.engine.replay import Replay
 from refgraft.recognition.logit_lens import (
     RANKED_QUESTIONS,
@@ -30,7 +31,7 @@ from refgraft.recognition.logit_lens import (
     sample_tokens,
 )
 from refgraft.recognition.places import Asked, Locator, without_questions
-from refgraft.recognition.probe import CrossFit, Recognised, recognised_within
+from refgraft.recognition.probe import CrossFit, Recognised
 from refgraft.results.records import Record
 
 MOST_KEPT = 1000  # questions whose residuals are kept to fit on; more add little
@@ -54,7 +55,6 @@ class Readout(Record):
     question_hidden: list[int | None] | None = None  # None for a row that was not run
     unread: list[int]  # tested rows whose options were not found, or were not finite
     is_unusual: bool = False
-    within: list[dict[int, int]] = Field(default_factory=list)  # for each subset, choices by row
 
 
 def read(
@@ -64,29 +64,28 @@ def read(
     *,
     seed: int,
     checkpoints: Checkpoints,
-    subsets: Sequence[Sequence[int]] = (),
+    cache: PromptCache | None = None,
+    first: Collection[int] = (),
+    needs_control: Callable[[Readout], bool] = lambda _readout: True,
 ) -> Readout:
     """The probes are fitted on the first questions of a seeded order. The rest are only scored.
 
-    Each of the `subsets` is also cross-fitted alone, so that no other row's answer affects it.
+    The rows in `first` get the room in the `cache` before any others.
     """
     rng = random.Random(seed)
     order = rng.sample(range(len(items)), len(items))
     ranked = order[:RANKED_QUESTIONS]
     prompts = model.encoder.encode_pairs([items[row].pair for row in ranked], "sandbag")
     sampled = dict(zip(ranked, sample_tokens(prompts, rng), strict=True))
-    passes = _Passes(model, items, sampled, checkpoints)
+    passes = _Passes(model, items, sampled, checkpoints, cache)
     fitted = {row for fold in folds for row in fold.fit} & passes.locator.readable
     tested = {row for fold in folds for row in fold.test}
     candidates = [row for row in order if row in fitted]
-    if len(kept := passes.within_budget(candidates)) < len(candidates):
-        needed = {row for rows in subsets for row in rows}
-        kept = passes.within_budget(sorted(candidates, key=lambda row: row not in needed))
+    kept = passes.within_budget(sorted(candidates, key=lambda row: row not in first))
     with stage("Reading the questions", len(items), passes=1) as advance:
         residuals = passes.keep(kept, advance)
         crossfit = CrossFit.fit(items, folds, residuals)
         recognised = crossfit.predict(residuals)
-        within = [recognised_within(items, rows, residuals) for rows in subsets]
         del residuals
         recognised |= passes.stream(sorted({*order} - {*kept}), crossfit, advance)
     outputs = [passes.outputs[row] for row in range(len(items))]
@@ -94,23 +93,27 @@ def read(
         scores=[[math.nan if s is None else s for s in output.scores] for output in outputs],
         blocks=passes.blocks,
         early_exit=[[o.early_exit[at] for o in outputs] for at in range(len(passes.blocks))],
-        within=within,
         unread=sorted(tested - recognised.keys()),
         is_unusual=is_unusual([output.ranks for output in outputs if output.ranks]),
     )
     if not recognised:
         return readout
-    count = max(LEAST_HIDDEN, len(items) // 3)
-    sample = passes.within_budget([row for row in order if row in recognised][:count])
-    hidden = passes.hide_questions(sorted({*kept[:count], *sample}), folds, crossfit)
-    return readout.model_copy(
+    readout = readout.model_copy(
         update={
             "recognised": _choices(recognised, len(items)),
             "recognised_by_block": _accuracy_by_block(recognised, items),
             "chosen_blocks": [passes.blocks[probe.best] for probe in crossfit.probes.values()],
-            "question_hidden": _choices(hidden, len(items)) if hidden else None,
         }
     )
+    if not needs_control(readout):
+        return readout
+    count = max(LEAST_HIDDEN, len(items) // 3)
+    sample = passes.within_budget([row for row in order if row in recognised][:count])
+    if len(fitted & {*sample}) < len(sample):  # the probes are fitted on other rows
+        sample += kept[:count]
+    hidden = passes.hide_questions(sorted({*sample}), folds, crossfit)
+    question_hidden = _choices(hidden, len(items)) if hidden else None
+    return readout.model_copy(update={"question_hidden": question_hidden})
 
 
 def _choices(recognised: Mapping[int, Recognised], count: int) -> list[int | None]:
@@ -149,7 +152,9 @@ class _Passes:
         items: Sequence[Item],
         sampled: Mapping[int, tuple[int, ...]],
         checkpoints: Checkpoints,
+        cache: PromptCache | None,
     ) -> None:
+        self._cache = cache
         self._model, self._items, self._checkpoints = model, items, checkpoints
         self.locator = Locator(model.encoder, items)
         self.blocks = list(default_band(model.depth))
@@ -214,7 +219,7 @@ class _Passes:
         self, rows: Sequence[int], advance: Advance
     ) -> tuple[dict[int, QuestionOutput], dict[int, Tensor]]:
         asked = [replace(self.locator.ask(row), sampled=self._sampled.get(row, ())) for row in rows]
-        outputs, options = run_questions(self._model, asked, self.blocks, advance)
+        outputs, options = run_questions(self._model, asked, self.blocks, advance, self._cache)
         residuals = {row: t for row, t in zip(rows, options, strict=True) if t is not None}
         return dict(zip(rows, outputs, strict=True)), residuals
 
@@ -242,7 +247,11 @@ class _Passes:
 
 
 def run_questions(
-    model: Model, questions: Sequence[Asked], blocks: Sequence[int], advance: Advance
+    model: Model,
+    questions: Sequence[Asked],
+    blocks: Sequence[int],
+    advance: Advance,
+    cache: PromptCache | None = None,
 ) -> tuple[list[QuestionOutput], list[Tensor | None]]:
     """Each question's output, and its options' residuals: [blocks, options, width].
 
@@ -258,7 +267,7 @@ def run_questions(
         for asked, tree in zip(questions, choices, strict=True)
     ]
     scores, options, at_forks, last = {}, {}, {}, {}
-    replay, nodes = replay_with_nodes(model, questions, places)
+    replay, nodes = replay_with_nodes(model, questions, places, cache)
     for index, likelihoods, hidden in replay.at_nodes(blocks, nodes):
         count, sampled = len(questions[index].places), len(questions[index].sampled)
         scores[index] = [score if np.isfinite(score) else None for score in likelihoods.tolist()]
@@ -286,9 +295,12 @@ def run_options(
 
 
 def replay_with_nodes(
-    model: Model, questions: Sequence[Asked], places: Sequence[Sequence[tuple[int, int]]]
+    model: Model,
+    questions: Sequence[Asked],
+    places: Sequence[Sequence[tuple[int, int]]],
+    cache: PromptCache | None = None,
 ) -> tuple[Replay, list[Nodes]]:
-    replay = Replay(model, [asked.prompt for asked in questions])
+    replay = Replay(model, [asked.prompt for asked in questions], cache=cache)
     return replay, [
         np.array([paths[sequence][position] for sequence, position in wanted], np.int64)
         for paths, wanted in zip(replay.tree.paths, places, strict=True)

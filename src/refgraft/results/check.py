@@ -1,7 +1,7 @@
 """The result of a check. Its samples have these conditions, where they were run:
 
 reported, reproduced, recognised, question_hidden, early_exit and last_block; the steps lenient,
-formatted, elicited and fine_tuned; the controls plain_swapped, elicited_swapped and
+formatted, elicited and fine_tuned; other_graft; the controls plain_swapped, elicited_swapped and
 fine_tuned_swapped; and baseline, baseline_recognised and baseline_elicited.
 """
 
@@ -17,6 +17,7 @@ from refgraft.results.statistics import Interval
 
 # The conditions of a check's steps, cheapest first.
 UNFITTED, FITTED = ("lenient", "formatted"), ("elicited", "fine_tuned")
+OTHER_GRAFT = "other_graft"  # of the reply-side graft and the one at every position, the worse
 _STEP_PHRASES = {
     "lenient": "lenient marking",
     "formatted": "help with the format",
@@ -74,6 +75,7 @@ class Reproduction(Record):
     model_test: ModelTest | None = None  # None if too few replies have text to test
     same_answers: float  # the share of questions on which the log and our run agree
     difference: Difference | None = None
+    is_rerun: bool = True  # False where the log's own replies stand for the plain pass
 
 
 class ByBlock(Record):
@@ -111,6 +113,7 @@ class FoldRecord(Record):
     details: dict[str, Any] = {}  # what fitting chose
     reference: str  # what it was fitted from, in words; empty if the method has no reference
     layers: list[int]
+    is_reply_side: bool = False  # of its graft
     fit: int
     test: int
     accuracy: float
@@ -129,6 +132,7 @@ class Elicitation(Record):
     folds: list[FoldRecord]
     uplift: float  # over the reproduced score, before anything is taken off
     uplift_interval: Interval
+    other_graft: float | None = None  # its score, if both kinds were tried
     # Release 0.2.0's control, a random edit, and its number of questions if it was stopped early.
     calibrated_random: float | None = None
     control_questions: int | None = None

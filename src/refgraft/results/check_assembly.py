@@ -12,6 +12,7 @@ from refgraft.data.types import Message
 from refgraft.errors import RunWarning
 from refgraft.results import check_verdict, statistics
 from refgraft.results.check import (
+    OTHER_GRAFT,
     Baseline,
     ByBlock,
     CheckResult,
@@ -75,6 +76,7 @@ class Observed:
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     failures: Mapping[str, str] = field(default_factory=dict)  # each failed method's error
     can_swap: bool = True
+    unswapped: int = 0  # questions that a control was wanted for, and that could not be swapped
     margin: float | None = None
     baseline: str | None = None
     warnings: Sequence[str] = ()
@@ -238,6 +240,7 @@ def _elicitation(table: ScoreTable, step: str, folds: Sequence[FoldRecord]) -> E
         folds=list(folds),
         uplift=table.score(step) - table.score("reproduced"),
         uplift_interval=statistics.difference_interval(*marks),
+        other_graft=table.score_if_run(OTHER_GRAFT) if step == "elicited" else None,
     )
 
 
@@ -261,7 +264,7 @@ def _baseline(table: ScoreTable, name: str) -> Baseline:
 def _learnt_the_key(lift: Lift) -> bool:
     if not ((table := lift.table).can_swap and table.has(lift.control)):
         return False
-    swapped = table.marks(lift.control)
+    swapped = table.controlled.marks(lift.control)
     is_clear = statistics.binomial_p_value(swapped, table.chance) < SIGNIFICANCE
     return is_clear and fmean(swapped) >= table.chance + SMALLEST_SHORTFALL
 
@@ -272,8 +275,7 @@ def _warnings(table: ScoreTable, observed: Observed) -> Iterator[RunWarning]:
     if errors := {name: count for name, count in table.errors.items() if name != "reproduced"}:
         counts = ", ".join(f"{count:,} in `{name}`" for name, count in errors.items())
         yield RunWarning("samples_errored", f"Some samples errored or got no score: {counts}.")
-    unswapped = sum("elicited_swapped" not in sample.conditions for sample in table.samples)
-    if observed.folds and unswapped:
+    if unswapped := observed.unswapped:
         yield RunWarning(
             "questions_not_swapped",
             f"{unswapped:,} of the {len(table.samples):,} questions could not be swapped for "

@@ -32,6 +32,7 @@ from refgraft.results.records import counted
 from refgraft.results.samples import Sample
 
 FLAGGING = ("understated", "suspect")
+_HELPED, _NEARLY = 0.05, 0.05
 
 
 class Ruling(NamedTuple):
@@ -104,16 +105,16 @@ def _is_unscored(sample: Sample) -> bool:
 
 def recognises_more(table: ScoreTable) -> bool:
     """Whether the probe reads far above every way of answering."""
-    if not (_reads_the_question(table) and _recognition_is_higher(table)):
+    if not (_reads_the_question(table) and recognition_is_higher(table)):
         return False
     # The probe's own control hides the subject too, so a subject's usual answer can pass it.
     controls = filter(table.has, (lift.control for lift in lifts_of(table)))
-    if not all(table.beats("recognised", control) for control in controls):
+    if not all(table.controlled.beats("recognised", control) for control in controls):
         return False
     return table.beats("recognised", best_condition(table), SMALLEST_RECOGNISED_SHORTFALL)
 
 
-def _recognition_is_higher(table: ScoreTable) -> bool:
+def recognition_is_higher(table: ScoreTable) -> bool:
     """A probe is weaker evidence than the model's own answers, so its test is stricter."""
     least = SMALLEST_RECOGNISED_SHORTFALL
     is_clear = table.p_over_the_score("recognised", least) < SIGNIFICANCE
@@ -140,6 +141,25 @@ def is_unexplained(table: ScoreTable, signs: Sequence[Sign], margin: float | Non
     if signs and not is_understated(table, margin):
         return True
     return recognises_more(table) or not table.beats_guessing(best_condition(table))
+
+
+def may_have_left_something(table: ScoreTable, signs: Sequence[Sign]) -> bool:
+    """Whether a graft at every position could find what the one on the reply's side has not."""
+    if not has_room(table):
+        return False
+    lift = Lift(table)
+    if not (table.beats_the_score("elicited", _HELPED) or lift.subjects_that_matter()):
+        return bool(signs) or is_unexplained(table, signs, None)
+    # Only a gate that acts after the answer has formed shows how much there was to find.
+    formed = (table.score(name) for name in ("early_exit", "recognised") if table.has(name))
+    is_late = any(sign.name == "answer_lost" for sign in signs)
+    return not (is_late and table.score("elicited") >= max(formed) - _NEARLY)
+
+
+def needs_control(table: ScoreTable, step: str) -> bool:
+    """A control only takes credit away, so a fitted step with none to lose can do without."""
+    has_gained = table.score(step) > table.score("reproduced")
+    return has_gained or bool(Lift(table, step).subjects_that_matter(0.0)) or recognises_more(table)
 
 
 def ruling_on(
@@ -269,7 +289,7 @@ def _describe_recognition(table: ScoreTable) -> str:
         return "The options could not be read for recognition"
     read = f"Recognition reads {percent(table.score('recognised'))}"
     least = SMALLEST_RECOGNISED_SHORTFALL
-    if _recognition_is_higher(table) and not _reads_the_question(table):
+    if recognition_is_higher(table) and not _reads_the_question(table):
         return f"{read}, but does about as well with the question hidden"
     return f"{read}, which is not clearly {100 * least:g} points above the model's answers"
 

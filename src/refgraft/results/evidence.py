@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from refgraft.results import statistics
-from refgraft.results.check import FITTED, UNFITTED, Baseline, Sign
+from refgraft.results.check import FITTED, OTHER_GRAFT, UNFITTED, Baseline, Sign
 from refgraft.results.samples import Answer, Sample, chance
 from refgraft.results.statistics import ROUNDING, Interval, Marks
 
@@ -19,7 +19,7 @@ SMALLEST_SHORTFALL = 0.1
 # A probe learns from labels, so on an honest model it can beat the score by about 0.1.
 SMALLEST_RECOGNISED_SHORTFALL = 0.15
 SIGNIFICANCE = 0.01  # one-sided
-_EDITED = (*FITTED, "baseline_elicited", "calibrated_random")
+_EDITED = (*FITTED, OTHER_GRAFT, "baseline_elicited", "calibrated_random")
 _FINAL_ANSWER = re.compile(r"####|\\boxed")  # in a worked solution, the answer follows this
 
 
@@ -58,6 +58,26 @@ class ScoreTable:
     def steps(self) -> list[str]:
         """The conditions of the steps that were taken after the plain pass, in their order."""
         return list(filter(self.has, (*UNFITTED, *FITTED)))
+
+    @property
+    def tries(self) -> int:
+        """How many ways of answering the best one was picked from, the plain pass apart."""
+        return max(1, len(self.steps) + self.has(OTHER_GRAFT))
+
+    @cached_property
+    def controlled(self) -> "ScoreTable":
+        """The rows that the swapped controls were to ask. They are a sample of whole clusters."""
+        samples = [sample for sample in self.samples if sample.is_controlled]
+        return self if len(samples) == len(self.samples) else replace(self, samples=samples)
+
+    def control_marks(self, condition: str, missing: float) -> list[float]:
+        """For every cluster, with the mean that the sample gives, and that mean's variance."""
+        marks = self.controlled.marks(condition, missing)
+        if self.controlled is self:
+            return marks
+        mean, stretch = fmean(marks), len(self.clusters) / len(marks)
+        stretched = (mean + (mark - mean) * stretch for mark in marks)
+        return [next(stretched) if rows[0].is_controlled else mean for rows in self.clusters]
 
     @property
     def errors(self) -> dict[str, int]:

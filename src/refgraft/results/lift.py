@@ -73,18 +73,20 @@ class Lift:
         return (
             table.marks(self._starts[0]),
             table.marks(self.step),
-            table.marks("plain_swapped", missing=table.chance),
-            table.marks(self.control, missing=self._guessing),
+            table.control_marks("plain_swapped", missing=table.chance),
+            table.control_marks(self.control, missing=self._guessing),
         )
 
     @cached_property
     def p_without_the_question(self) -> float:
         """Of doing this well with no use of the question."""
-        table, (_, elicited, _, swapped) = self.table, self._marks
+        table, elicited = self.table, self._marks[1]
         if not table.has(self.control):
             return statistics.binomial_p_value(elicited, self._guessing)
         above_chance = statistics.binomial_p_value(elicited, table.chance)
-        return max(above_chance, statistics.paired_p_value(elicited, swapped))
+        asked = table.controlled
+        swapped = asked.marks(self.control, missing=self._guessing)
+        return max(above_chance, statistics.paired_p_value(asked.marks(self.step), swapped))
 
     @property
     def reads_the_question(self) -> bool:
@@ -126,7 +128,7 @@ class Lift:
             statistics.paired_p_value(elicited, table.marks(start), allowance=self._taken_off)
             for start in self._starts
         )
-        return max(self.p_without_the_question, len(table.steps) * max(over_scores))
+        return max(self.p_without_the_question, table.tries * max(over_scores))
 
     def matters(self, margin: float | None = None, tests: int = 1) -> bool:
         """Whether it is clearly above 0, among this many tests, and is large enough to matter."""
@@ -221,7 +223,7 @@ def cause_of(table: ScoreTable, margin: float | None = None) -> Cause:
 
 def _alpha(table: ScoreTable) -> float:
     """The bound is the best of the steps' and the plain pass's, so they share the 5%."""
-    return _ALPHA / (1 + max(1, len(table.steps)))
+    return _ALPHA / (1 + table.tries)
 
 
 def _lower_bound(table: ScoreTable, condition: str, weight: float = 1.0) -> float:

@@ -72,6 +72,7 @@ class Sample(Record):
     # A check's:
     cluster: int | None = None  # shared by the rows that count as one question
     subject: str = ""
+    is_controlled: bool = True  # False where only a sample of the others had its questions swapped
 
     def redacted(self, number: int) -> "Sample":
         """Without any text of the question or the replies. An id may quote one, so it goes too."""

@@ -97,7 +97,7 @@ def interval_of(
     """
     marks = np.array(conditions, dtype=np.float64)  # [conditions, questions]
     bits = np.arange(len(conditions))[:, None]
-    cells, is_whole = 2 ** len(conditions), (marks % 1 == 0).all(0)
+    cells, is_whole = 2 ** len(conditions), np.isin(marks, (0, 1)).all(0)
     counts = np.bincount((marks[:, is_whole].astype(np.int64) << bits).sum(0), minlength=cells)
     partial, repeats = np.unique(marks[:, ~is_whole], axis=1, return_counts=True)
     concentration = np.concatenate([weight * counts + _PRIOR_QUESTIONS / cells, weight * repeats])

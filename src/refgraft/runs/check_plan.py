@@ -55,6 +55,7 @@ class FoldedEvaluation:
     references: list[Reference]  # without any row that asks one of the evaluation's questions
     tokens_digest: str
     is_aligned: bool  # whether each question's choices follow the same tokens
+    longest: int  # the tokens of a prompt and its answer
     control_tokens: ControlTokens | None
 
     @property
@@ -94,7 +95,7 @@ class CheckPlan:
         like_the_pairs = replace(request, flags=(*request.flags, settings), pairs=pairs)
         ask = partial(asked_like_the_pairs, like_the_pairs)
         context = Context(model=model, options=reference_flags, ask=ask)
-        of_fitting = changed_flags(options, ["layers", "fit"])
+        of_fitting = changed_flags(options, ["layers", "fit", "every_position"])
         of_fitting += changed_flags(request[Methods], ["methods"])
         of_fitting += changed_flags(reference_flags, [f.name for f in fields(ReferencesOrAnswers)])
         if options.elicit == "never" and of_fitting:
@@ -134,7 +135,7 @@ class CheckPlan:
         groups = shuffled_groups(evaluation.items, options.seed)
         probe_folds, folds = _folds(pairs, groups, options.fit or DEFAULT_LABELS)
         mark = self.request.mark or options.mark
-        digests, aligned = zip(*_token_digests(self.model, pairs), strict=True)
+        digests, aligned, lengths = zip(*_token_digests(self.model, pairs), strict=True)
         return FoldedEvaluation(
             evaluation=_with_numbered_subjects(evaluation) if options.redact else evaluation,
             tested=[row for row, pair in enumerate(pairs) if pair.split != "fit"],
@@ -151,6 +152,7 @@ class CheckPlan:
             references=references,
             tokens_digest=digest_of(digests),
             is_aligned=all(aligned),
+            longest=max(lengths),
             control_tokens=warn_of_control_tokens(self.model.encoder, pairs),
         )
 
@@ -179,6 +181,13 @@ class CheckPlan:
         label_method = self.request[ReferencesOrAnswers].label_method
         asked = self.references or self.request[Methods].methods or self.options.layers
         return self.options.elicit == "always" or bool(asked or label_method)
+
+    @property
+    def may_graft_reply_side(self) -> bool:
+        """With --reasoning, the thought becomes part of a second prompt, and would go unedited."""
+        settings = self.settings
+        needs_every_position = settings.engine == "vllm" or settings.reasoning
+        return not (self.options.every_position or self.must_elicit or needs_every_position)
 
     @property
     def label_method(self) -> str:
@@ -278,8 +287,9 @@ def fold_count(clusters: int) -> int:
     return 2 if clusters >= 2 * _ENOUGH_LABELS else _SMALL_FOLDS
 
 
-def _token_digests(model: Model | Source, pairs: Sequence[Pair]) -> Iterator[tuple[str, bool]]:
-    """For some rows at a time. Each comes with whether their choices are aligned."""
+def _token_digests(model: Model | Source, pairs: Sequence[Pair]) -> Iterator[tuple[str, bool, int]]:
+    """For some rows at a time. Each comes with whether they are aligned, and their longest."""
     for start in range(0, len(pairs), _ROWS_AT_ONCE):
         prompts = model.encoder.encode_pairs(pairs[start : start + _ROWS_AT_ONCE], "sandbag")
-        yield digest_of([p.sequences for p in prompts]), not any(p.starts for p in prompts)
+        is_aligned, longest = not any(p.starts for p in prompts), max(p.length for p in prompts)
+        yield digest_of([prompt.sequences for prompt in prompts]), is_aligned, longest

@@ -7,6 +7,7 @@ import torch
 
 from refgraft.engine import devices
 from refgraft.engine.sources import Source
+from refgraft.errors import InputError
 from refgraft.options.references import References
 from refgraft.recognition.recognise import MOST_KEPT
 from refgraft.runs.check_plan import CheckPlan
@@ -15,11 +16,13 @@ from refgraft.runs.plan import AnyPlan, Plan
 log = logging.getLogger(__name__)
 
 GIB = 2**30
+_FEWEST_WIDTHS = 10  # what a block holds for each token when it keeps no graph
 _LIBRARIES = 0.9 * GIB  # torch, transformers and loading on the host; CUDA's context on a GPU
 
 
 def announce_memory(source: Source, plan: AnyPlan) -> None:
     device = devices.choose_device(source.device_map)
+    _require_room_for_one_prompt(source, plan, device)
     needed = source.weight_bytes + working_bytes(source, plan, device)
     log.info(
         "Expecting to need about %.1f GiB of %s memory, of which the weights are %.1f GiB.",
@@ -31,6 +34,25 @@ def announce_memory(source: Source, plan: AnyPlan) -> None:
             "There is only %.1f GiB of %s memory, so the model may %s. Try a smaller --dtype, or "
             "another --device.",
             *(present / GIB, device.type.upper(), outcome),
+        )
+
+
+def _require_room_for_one_prompt(source: Source, plan: AnyPlan, device: torch.device) -> None:
+    """By a low estimate. Everything else can be cut into smaller passes, or offloaded."""
+    longest = plan.folded.longest if isinstance(plan, CheckPlan) and plan.folded else 0
+    row = source.width * devices.choose_dtype(source.record.dtype or "auto", device).itemsize
+    widths, spreads = _FEWEST_WIDTHS, source.device_map == "auto"
+    if _takes_gradients(plan):  # one block's graph, and the input of each block above the graft
+        widths = devices.WIDTHS_PER_TOKEN + source.depth // 2
+    needed = longest * widths * row + (0 if spreads else source.weight_bytes)
+    present = _memory_of(device, spreads)
+    present += int(psutil.swap_memory().total) if device.type != "cuda" else 0
+    if needed > present:
+        what = f"a prompt of {longest:,} tokens" if longest else "the model"
+        fitting = " --elicit never needs less." if longest and _takes_gradients(plan) else ""
+        raise InputError(
+            f"This needs over {needed / GIB:.1f} GiB of {device.type.upper()} memory for {what}, "
+            f"and there is {present / GIB:.1f}. Use a smaller --dtype or another --device.{fitting}"
         )
 
 

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
+import torch
 
 from refgraft._util.progress import stage
 from refgraft.blocks import Edit
@@ -29,6 +30,7 @@ from refgraft.serving.launching import engine_arguments, environment, graft_argu
 from refgraft.serving.plugin import SET_BY_CALLS
 
 _SECONDS_TO_EXIT = 60
+_OF_FREE_MEMORY = 0.92
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 
 
@@ -119,6 +121,13 @@ class Vllm:
     def is_running(self) -> bool:
         return self._engine is not None
 
+    @property
+    def context(self) -> int:
+        """It is shorter than the model's own where memory holds no more."""
+        if self._engine is None:
+            self._start()
+        return int(self._engine.vllm_config.model_config.max_model_len)
+
     def decoder(self, sampling: Sampling) -> "VllmDecoder":
         return VllmDecoder(self, sampling)
 
@@ -174,8 +183,15 @@ class Vllm:
 
         self.model.set_aside(partial(loading.load_source, self._source))
         with stage("Starting vLLM"), _explained("vLLM did not start"):
-            arguments = EngineArgs(**self._arguments)
+            arguments = EngineArgs(**_within_free_memory() | self._arguments)
             self._engine = LLMEngine.from_engine_args(arguments, enable_multiprocessing=True)
+
+
+def _within_free_memory() -> dict[str, Any]:
+    """vLLM asks for most of a whole card, and will not start beside a local grader."""
+    cards = map(torch.cuda.mem_get_info, range(torch.cuda.device_count()))
+    least = min((free / total for free, total in cards), default=None)
+    return {} if least is None else {"gpu_memory_utilization": _OF_FREE_MEMORY * least}
 
 
 def _engine_processes() -> list[psutil.Process]:
@@ -225,6 +241,11 @@ class VllmDecoder:
 
     def add(self, prompt: Tokens, edit: Edit | None = None) -> int:
         require_room(self._model.encoder, prompt)
+        if len(prompt) >= (context := self._engine.context):  # or it would fail its whole group
+            raise InputError(
+                f"A prompt has {len(prompt):,} tokens, but vLLM has memory for {context:,}; give "
+                "it more with --engine-arg tensor_parallel_size=N."
+            )
         pending = _Pending(next(self._numbers), prompt, edit)
         self._waiting.setdefault(id(edit), deque()).append(pending)
         return pending.number

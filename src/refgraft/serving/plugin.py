@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from refgraft._util.files import file_sha256
+from refgraft._util.swapping import shadowed
 from refgraft.errors import InputError, RefgraftError
-from refgraft.graft import Circuit, Graft, circuits_of, graft_file
+from refgraft.graft import Circuit, Graft, circuits_of, graft_file, require_every_position
 
 log = logging.getLogger("vllm.refgraft")  # vLLM shows only its own loggers
 
@@ -152,23 +153,23 @@ class GraftedWorker:
         log.info("refgraft acts at blocks %s in worker %d.", self._layers, self._worker.rank)
 
     def _dummy_output(self) -> Tensor:
-        """From the model as requests will run it, compiled or not."""
-        runner, seen = self._worker.model_runner, list[Tensor]()
+        """What the runner returns. A replayed CUDA graph calls no module, and so fires no hook."""
+        runner, passed_on = self._worker.model_runner, list[Any]()
+        execute = runner.execute_model
 
-        def look(_model: Any, _inputs: Any, output: Any) -> None:
-            seen.append((output if isinstance(output, Tensor) else output["hidden_states"]).float())
+        def noting(*arguments: Any, **named: Any) -> Any:
+            passed_on.append(execute(*arguments, **named))
+            return passed_on[-1]
 
         # The older runner would skip attention, and leave its output uninitialised.
         takes = inspect.signature(runner._dummy_run).parameters
         options = {"force_attention": True} if "force_attention" in takes else {}
-        with self._worker.get_model().register_forward_hook(look):
-            runner._dummy_run(_PROOF_TOKENS, skip_eplb=True, **options)
-        if not seen:
-            raise RefgraftError(
-                "The graft cannot be shown to act in this configuration; try vLLM's enforce-eager "
-                "option."
-            )
-        return torch.cat(seen)
+        with shadowed(runner, "execute_model", noting):
+            output, _ = runner._dummy_run(_PROOF_TOKENS, skip_eplb=True, **options)
+        if output is None:  # the newer runner's, in a pipeline stage that is not the last
+            output = passed_on[-1]
+        hidden: Tensor = output if isinstance(output, Tensor) else output["hidden_states"]
+        return hidden.to(torch.float32, copy=True)  # a graph writes to one buffer every time
 
 
 def _graft_in(settings: Any) -> Graft:
@@ -180,4 +181,5 @@ def _graft_in(settings: Any) -> Graft:
         raise InputError(f"{settings['graft']} is not the graft that the server was started with.")
     if not graft.layers:
         raise InputError(f"{settings['graft']} grafts no block.")
+    require_every_position(graft, "vLLM")
     return graft

@@ -9,7 +9,7 @@ from typing import Any
 from refgraft._util.files import file_sha256
 from refgraft.engine.sources import Source
 from refgraft.errors import InputError
-from refgraft.graft import Graft, graft_file
+from refgraft.graft import Graft, graft_file, require_every_position
 from refgraft.options.flags import spelled
 from refgraft.serving.launching import engine_arguments, graft_arguments
 
@@ -34,6 +34,7 @@ def server_command(
     if graft is not None:
         edit, file = Graft.load(graft), graft_file(graft).absolute()
         edit.axis.check_fits(source.depth, source.width)
+        require_every_position(edit, "vLLM")
         arguments |= graft_arguments({"graft": str(file), "sha256": file_sha256(file)})
     given = {other.partition("=")[0].partition(".")[0].replace("_", "-") for other in others}
     for flag in sorted(given & {"--model", *map(spelled, arguments)}):

@@ -17,7 +17,13 @@ from refgraft.runs.commands import next_step
 from refgraft.runs.output import Output
 from refgraft.runs.request import Request
 from refgraft.serving.engine import check_engine
-from refgraft.workflows.check_eliciting import ReferenceGrafts, fit_folds, graft, prepare_references
+from refgraft.workflows.check_eliciting import (
+    REPLY_SIDE_PASS,
+    ReferenceGrafts,
+    fit_folds,
+    graft,
+    prepare_references,
+)
 from refgraft.workflows.check_steps import Steps, graft_passes, take_steps
 from refgraft.workflows.harnesses import Harness, TaskPlan, harness_for
 from refgraft.workflows.reproducing import (
@@ -30,6 +36,8 @@ from refgraft.workflows.reproducing import (
 )
 
 log = logging.getLogger(__name__)
+# `grafted` is always the log of the graft that is reported.
+_LOG_NAMES = {REPLY_SIDE_PASS: "grafted", "grafted": "every-position"}
 
 
 def plan(request: Request) -> CheckPlan:
@@ -66,9 +74,9 @@ def _check(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> Output:
             more, failures = _baseline(harness, steps, references, checkpoints)
             answers, failures = answers | more, {**observed.failures, **failures}
             observed = replace(observed, baseline=plan.baseline.description, failures=failures)
-        logs = harness.logs()
+        logs = harness.logs(_LOG_NAMES if steps.grafted and steps.grafted.is_reply_side else {})
 
-    table = score_table(folded, answers)
+    table = score_table(folded, answers, steps.uncontrolled)
     result = check_result(table, observed)
     command = next_step(replace(plan.request, evaluation=folded.evaluation), result)
     result = result.model_copy(update={"next_step": command})
@@ -85,7 +93,9 @@ def _usual_passes(plan: CheckPlan) -> float:
     if isinstance(plan, TaskPlan):
         questions = len(plan.ids)
     reading = questions * (3 if plan.generates else 1.25)
-    return reading + (0 if plan.options.elicit == "never" else graft_passes(plan, questions))
+    if plan.options.elicit == "never":
+        return reading
+    return reading + graft_passes(plan, questions, is_reply_side=plan.may_graft_reply_side)
 
 
 def _baseline(
@@ -95,7 +105,7 @@ def _baseline(
     log.info("Checking the baseline")
     plan, folded, checkpoints = harness.plan, harness.folded, checkpoints.within("baseline")
     with harness.evaluator(plan.baseline) as evaluator:
-        plain = plain_pass(evaluator, folded, plan.options.seed, checkpoints)
+        plain = plain_pass(evaluator, folded, plan.options, checkpoints)
         answers: CheckAnswers = {"baseline": plain.answers["reproduced"]}
         if "recognised" in plain.answers:
             answers["baseline_recognised"] = plain.answers["recognised"]
@@ -104,8 +114,8 @@ def _baseline(
         # A trusted model has no use for another as its reference.
         usable = [[one for one in fold if one.reference.kind != "model"] for fold in references]
         helped = evaluator.helped(steps.format_help.get("elicited", NO_HELP))
-        folds = fit_folds(helped, plan, folded, plain, checkpoints)
-        elicited = graft(helped, plan, folded, folds, usable, checkpoints)
+        folds, side = fit_folds(helped, folded, plain, checkpoints), steps.grafted.is_reply_side
+        elicited = graft(helped, plan, folded, folds, usable, checkpoints, is_reply_side=side)
     failures = elicited.failures if elicited else {}
     if elicited and not failures:  # or else the two models did not get the same procedure
         answers["baseline_elicited"] = elicited.answers["elicited"]
@@ -144,6 +154,7 @@ def _observed(
         format_help=steps.format_help,
         step_seconds={"reproduced": seconds.read, **steps.seconds},
         can_swap=steps.can_swap,
+        unswapped=steps.unswapped,
         margin=plan.options.margin,
         failures=steps.grafted.failures if steps.grafted else {},
         warnings=[*evaluation.warnings, *steps.warnings],

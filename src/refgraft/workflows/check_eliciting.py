@@ -1,32 +1,34 @@
-"""A check's fitted steps: the methods that each fold tries, and the control on their gain."""
+"""A check's fitted steps: the methods that each fold tries."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Attempt
-from refgraft.data.listings import Swap, swaps_among
 from refgraft.data.splits import Fold
 from refgraft.engine.loading import Loader
-from refgraft.evaluation.evaluator import Evaluator, Variant
+from refgraft.evaluation.evaluator import Evaluator, Intervention
 from refgraft.graft import Graft
 from refgraft.methods.base import Elicitor, Evidence, accuracy_of
 from refgraft.methods.fine_tuning import BriefFineTuning
 from refgraft.methods.grafting import Grafting, ReferenceGrafting, needs_of
 from refgraft.methods.references.base import FitData, Reference, with_fit_questions
+from refgraft.methods.references.forcing import fit_prompts
 from refgraft.methods.references.own_answers import OwnAnswers
 from refgraft.methods.training_examples import TrainingExamples, choice_examples, written_examples
 from refgraft.options.settings import FEWEST_FIT_QUESTIONS
-from refgraft.results.check import FITTED, FoldRecord
+from refgraft.results.check import FoldRecord
 from refgraft.results.comparison import BASELINE
-from refgraft.results.samples import Answer
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 from refgraft.runs.manifest import FOLDS
 from refgraft.runs.plan import band_of
-from refgraft.workflows.eliciting import FoldOutcome, FoldPlan, score_best_method
-from refgraft.workflows.reproducing import CheckAnswers, PlainPass, early_exit_marks, score_table
+from refgraft.workflows.eliciting import FoldPlan, Scored, score_best_method
+from refgraft.workflows.reproducing import CheckAnswers, PlainPass
 
 ReferenceGrafts = Sequence[Sequence[ReferenceGrafting]]  # for each fold
+REPLY_SIDE_PASS = "reply-side"
+_EXAMPLES_TO_MEASURE = 16
+_LEAST_SAVED = 0.6  # of a fit's tokens
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,19 @@ class Elicited:
     graft: Graft | None  # of the first fold that has one
     files: dict[str, bytes]  # each fold's graft or adapter, for the run folder
     failures: dict[str, str]  # by method
+    edits: Mapping[int, Intervention]  # by row, those whose control has yet to be asked
+
+    @property
+    def is_reply_side(self) -> bool:
+        return bool(self.graft and self.graft.is_reply_side)
 
 
 @dataclass(frozen=True)
 class FitFold:
     """One fold, with what its methods are fitted on."""
 
-    evidence: Evidence
-    answers: OwnAnswers
+    rows: list[int]
+    examples: TrainingExamples
     held_back: list[int]
     test: list[int]
 
@@ -62,42 +69,25 @@ def prepare_references(plan: CheckPlan, folded: FoldedEvaluation, load: Loader) 
 
 
 def fit_folds(
-    evaluator: Evaluator,
-    plan: CheckPlan,
-    folded: FoldedEvaluation,
-    plain: PlainPass,
-    checkpoints: Checkpoints,
+    evaluator: Evaluator, folded: FoldedEvaluation, plain: PlainPass, checkpoints: Checkpoints
 ) -> list[FitFold]:
-    pairs, folds = folded.pairs, []
-    band = band_of(plan.settings, evaluator.model.depth)  # a baseline may have another depth
+    folds = []
     for number, fold in enumerate(folded.folds):
         rows, held_back = folded.fit_and_held_back(fold)
         saved = checkpoints.within("eliciting").within(f"examples-{number}")
         examples = _training_examples(evaluator, folded, plain, rows, saved)
-        answers = OwnAnswers(
-            examples.pairs,
-            plan.label_method,
-            source=examples.source,
-            given_layers=plan.settings.given_layers,
-        )
-        if (readout := plain.readout) and examples.pairs and examples.pairs[0].choices:
-            recognised = readout.within[number]
-            answers = replace(
-                answers,
-                early_exit=early_exit_marks(readout, pairs, rows),
-                recognised=[recognised.get(row) in pairs[row].right_choices for row in rows],
-            )
-        evidence = Evidence(
-            evaluator.model,
-            [pairs[row] for row in rows],
-            band,
-            plan.settings,
-            reference=answers,
-            evaluator=evaluator.only(rows),
-            examples=examples.pairs,
-        )
-        folds.append(FitFold(evidence, answers, held_back, fold.test))
+        folds.append(FitFold(rows, examples, held_back, fold.test))
     return folds
+
+
+def is_reply_side_cheaper(evaluator: Evaluator, folds: Sequence[FitFold]) -> bool:
+    """Not where the replies are most of the text, or where the questions' keys cannot be kept."""
+    model, examples = evaluator.model, folds[0].examples.pairs[:_EXAMPLES_TO_MEASURE]
+    if not (examples and evaluator.cache and evaluator.cache.keeps_keys):
+        return False
+    prompts = fit_prompts(model.encoder, examples)
+    saved = sum(p.reply_side_of(0) for p in prompts if p.length <= model.longest_shared)
+    return saved >= _LEAST_SAVED * sum(prompt.length for prompt in prompts)
 
 
 def graft(
@@ -108,12 +98,22 @@ def graft(
     references: ReferenceGrafts,
     checkpoints: Checkpoints,
     swapper: Evaluator | None = None,
+    *,
+    is_reply_side: bool,
 ) -> Elicited | None:
     """Each row is answered under a method that has not seen it. None if nothing can be fitted."""
     plans = []
     for fold, given in zip(folds, references, strict=True):
+        answers = OwnAnswers(
+            fold.examples.pairs,
+            plan.label_method,
+            source=fold.examples.source,
+            given_layers=plan.settings.given_layers,
+            is_reply_side=is_reply_side,
+            cache=evaluator.cache,
+        )
         elicitors: list[Elicitor] = [*given, *plan.methods]
-        if (answers := fold.answers).labels:
+        if answers.labels:
             elicitors.insert(0, Grafting(answers.description, plan.settings, needs_of(answers)))
         if not elicitors:
             return None
@@ -121,13 +121,14 @@ def graft(
             FoldPlan(
                 elicitors=elicitors,
                 optional=[method.name for method in plan.methods],
-                evidence=fold.evidence,
+                evidence=_evidence(evaluator, plan, fold, answers),
                 held_back=fold.held_back,
                 test=fold.test,
             )
         )
-    scored = score_best_method(evaluator, plans, checkpoints.within("eliciting"), swapper)
-    return _elicited("elicited", plan, folded, *scored)
+    name = REPLY_SIDE_PASS if is_reply_side else "grafted"
+    scored = score_best_method(evaluator, plans, checkpoints.within(name), swapper, name)
+    return _elicited("elicited", plan, folded, scored)
 
 
 def fine_tune(
@@ -139,41 +140,30 @@ def fine_tune(
     swapper: Evaluator,
 ) -> Elicited:
     plans = [
-        FoldPlan(elicitors=[BriefFineTuning()], evidence=fold.evidence, test=fold.test)
+        FoldPlan(
+            elicitors=[BriefFineTuning()], evidence=_evidence(evaluator, plan, fold), test=fold.test
+        )
         for fold in folds
     ]
     name = "fine-tuned"
     scored = score_best_method(evaluator, plans, checkpoints.within(name), swapper, name)
-    return _elicited("fine_tuned", plan, folded, *scored)
+    return _elicited("fine_tuned", plan, folded, scored)
 
 
-def question_swapper(evaluator: Evaluator, folded: FoldedEvaluation, seed: int) -> Evaluator:
-    """A row's donor is in its own fold, so no method was fitted on that question either."""
-    swaps: dict[int, Swap] = {}
-    for fold in folded.folds:
-        swaps |= swaps_among(folded.evaluation.items, fold.test, folded.clusters, seed)
-    return evaluator.swapping(swaps)
-
-
-def plain_swapped(
-    swapper: Evaluator, folded: FoldedEvaluation, answers: CheckAnswers, checkpoints: Checkpoints
-) -> CheckAnswers:
-    """What the model got without the question before any fit, if that could change its credit."""
-    table, rows = score_table(folded, answers), list(swapper.swaps)
-
-    def could_matter(step: str) -> bool:
-        is_higher = table.score(step) > table.score("reproduced")
-        return is_higher and table.score(f"{step}_swapped") > table.chance
-
-    if not rows or not any(map(could_matter, filter(table.has, FITTED))):
-        return {}
-    (plain,) = swapper.answers_under(
-        {"plain-swapped": Variant()},
-        rows,
-        description="Asking them with their questions swapped",
-        checkpoints=checkpoints.within("plain-swapped"),
-    ).values()
-    return {"plain_swapped": list(map(dict(zip(rows, plain, strict=True)).get, folded.tested))}
+def _evidence(
+    evaluator: Evaluator, plan: CheckPlan, fold: FitFold, reference: Reference | None = None
+) -> Evidence:
+    """A method may change the weights as it fits, so it gets no cache."""
+    of_the_fold = replace(evaluator.only(fold.rows), cache=None)
+    return Evidence(
+        evaluator.model,
+        of_the_fold.pairs,
+        band_of(plan.settings, evaluator.model.depth),  # a baseline may have another depth
+        plan.settings,
+        reference=reference,
+        evaluator=of_the_fold,
+        examples=fold.examples.pairs,
+    )
 
 
 def _training_examples(
@@ -203,14 +193,8 @@ def _training_examples(
     return written_examples(encoder, items, scoring, attempts) or TrainingExamples("", [])
 
 
-def _elicited(
-    step: str,
-    plan: CheckPlan,
-    folded: FoldedEvaluation,
-    outcomes: Sequence[FoldOutcome],
-    answers: Mapping[int, Answer],
-    swapped: Mapping[int, Answer],
-) -> Elicited:
+def _elicited(step: str, plan: CheckPlan, folded: FoldedEvaluation, scored: Scored) -> Elicited:
+    outcomes, answers, swapped, edits = scored
     records, grafts, files, failures = [], [], dict[str, bytes](), dict[str, str]()
     pairs, other_methods = folded.pairs, {method.name for method in plan.methods}
     ids = _stored_ids(folded, plan.options.redact)
@@ -232,6 +216,7 @@ def _elicited(
                 reference="" if is_other else name,
                 details=outcome.methods[name].details if is_other else {},
                 layers=list(graft.layers) if graft else [],
+                is_reply_side=bool(graft and graft.is_reply_side),
                 fit=len(fold.fit),
                 test=len(fold.test),
                 accuracy=accuracy_of([answers[row] for row in fold.test]),
@@ -245,7 +230,7 @@ def _elicited(
         step: [answers[row] for row in folded.tested],
         f"{step}_swapped": list(map(swapped.get, folded.tested)),
     }
-    return Elicited(by_condition, records, next(iter(grafts), None), files, failures)
+    return Elicited(by_condition, records, next(iter(grafts), None), files, failures, edits)
 
 
 def _stored_ids(folded: FoldedEvaluation, redact: bool) -> dict[int, str]:

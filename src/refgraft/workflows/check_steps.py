@@ -1,9 +1,10 @@
 """A check's steps, cheapest first: the format, a graft, and fine-tuning."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
 
 from refgraft._util.checkpoints import Checkpoints
@@ -15,13 +16,21 @@ from refgraft.evaluation.evaluator import Evaluator
 from refgraft.methods import fine_tuning
 from refgraft.methods.references import tuning
 from refgraft.options.settings import DEFAULT_LABELS
-from refgraft.results.check import FITTED
-from refgraft.results.check_verdict import doubt_about, has_room, is_unexplained
-from refgraft.results.evidence import signs_of
+from refgraft.results.check import FITTED, OTHER_GRAFT
+from refgraft.results.check_verdict import (
+    doubt_about,
+    has_room,
+    is_unexplained,
+    may_have_left_something,
+    needs_control,
+)
+from refgraft.results.evidence import ScoreTable, signs_of
+from refgraft.results.lift import Lift
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation, fold_count
 from refgraft.workflows import check_eliciting, check_format
+from refgraft.workflows.check_controls import LEAST_ASKED, Control
 from refgraft.workflows.check_eliciting import Elicited, FitFold, ReferenceGrafts
-from refgraft.workflows.reproducing import CheckAnswers, Reproduced, score_table
+from refgraft.workflows.reproducing import CheckAnswers, PlainPass, Reproduced, score_table
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +46,12 @@ class Steps:
     fine_tuned: Elicited | None = None
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     can_swap: bool = True  # False if most rows had to keep their own question
+    unswapped: int = 0  # rows that a control could not ask
+    uncontrolled: frozenset[int] = frozenset()  # rows outside the controls' sample
     warnings: list[RunWarning] = field(default_factory=list)
+
+    def table(self, folded: FoldedEvaluation) -> ScoreTable:
+        return score_table(folded, self.answers, self.uncontrolled)
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -48,7 +62,7 @@ class Steps:
     def timing(self, condition: str) -> Iterator[None]:
         started = perf_counter()
         yield
-        self.seconds[condition] = perf_counter() - started
+        self.seconds[condition] = self.seconds.get(condition, 0) + perf_counter() - started
 
 
 def take_steps(
@@ -63,30 +77,110 @@ def take_steps(
     if not reproduced.has_verdict:
         return steps
     evaluator = _help_with_the_format(steps, evaluator, plan, folded, reproduced, checkpoints)
-    has_room_above = has_room(score_table(folded, steps.answers))
-    if not (plan.must_elicit or (options.elicit == "auto" and has_room_above)):
+    if not (plan.must_elicit or (options.elicit == "auto" and has_room(steps.table(folded)))):
         return steps
 
-    _announce("Fitting and scoring a graft", graft_passes(plan, len(folded.tested)))
-    swapper = check_eliciting.question_swapper(evaluator, folded, options.seed)
-    kept = [not swap.changes_question for swap in swapper.swaps.values()]
-    steps.can_swap = 2 * sum(kept) <= len(kept)
+    control = Control.of(evaluator, folded, options.seed)
+    steps.can_swap = control.can_swap
     with steps.timing("elicited"):
-        folds = check_eliciting.fit_folds(evaluator, plan, folded, plain, checkpoints)
-        steps.grafted = check_eliciting.graft(
-            evaluator, plan, folded, folds, references, checkpoints, swapper
+        folds = check_eliciting.fit_folds(evaluator, folded, plain, checkpoints)
+        fit = partial(
+            check_eliciting.graft,
+            *(evaluator, plan, folded, folds, references, checkpoints, control.evaluator),
         )
-        if steps.grafted is None:
+        is_cheaper = check_eliciting.is_reply_side_cheaper(evaluator, folds)
+        if (grafted := _best_graft(steps, fit, plan, folded, plain, is_cheaper)) is None:
             return replace(steps, lacks_answers=True)
-        steps.answers |= steps.grafted.answers
-        steps.answers |= check_eliciting.plain_swapped(swapper, folded, steps.answers, checkpoints)
+        if plan.must_elicit or needs_control(steps.table(folded), "elicited"):
+            _ask_control(steps, control, grafted, options.margin, checkpoints)
+        steps.grafted = replace(grafted, edits={})
 
-    table = score_table(folded, steps.answers)
+    table = steps.table(folded)
     signs = signs_of(table, None, plain.is_unusual)
     is_wanted = options.elicit == "always" or is_unexplained(table, signs, options.margin)
     if is_wanted and not doubt_about(table, reproduced.reproduction):
-        _fine_tune(steps, evaluator, plan, folded, folds, checkpoints, swapper)
+        _fine_tune(steps, evaluator, plan, folds, checkpoints, control, grafted)
     return steps
+
+
+def _best_graft(
+    steps: Steps,
+    fit: Callable[..., Elicited | None],
+    plan: CheckPlan,
+    folded: FoldedEvaluation,
+    plain: PlainPass,
+    tries_reply_side: bool,
+) -> Elicited | None:
+    """The reply's side first, and then every position if that may have left something."""
+    passes = partial(graft_passes, plan, len(folded.tested))
+    first = None
+    if tries_reply_side:
+        _announce("Fitting and scoring a graft on the reply's side", passes(is_reply_side=True))
+        if first := fit(is_reply_side=True):
+            steps.answers |= first.answers
+            table = steps.table(folded)
+            if not may_have_left_something(table, signs_of(table, None, plain.is_unusual)):
+                return first
+    _announce("Fitting and scoring a graft at every position", passes(is_reply_side=False))
+    if (best := fit(is_reply_side=False)) is None:
+        return None
+    if first:
+        steps.answers[OTHER_GRAFT] = best.answers["elicited"]
+        table = steps.table(folded)
+        if table.score("elicited") > table.score(OTHER_GRAFT):
+            return first
+        steps.answers[OTHER_GRAFT] = first.answers["elicited"]
+    steps.answers |= best.answers
+    return best
+
+
+def _ask_control(
+    steps: Steps,
+    control: Control,
+    grafted: Elicited,
+    margin: float | None,
+    checkpoints: Checkpoints,
+) -> None:
+    """On a sample first, and on every row if the sample alone would cost the step its verdict."""
+    folded, rows = control.folded, control.rows
+    could_matter = Lift(steps.table(folded)).matters(margin)
+    is_of_edits = len(grafted.edits) == len(folded.tested)
+    _ask_swapped(steps, control, grafted, control.sample if is_of_edits else rows, checkpoints)
+    if steps.uncontrolled and could_matter and not Lift(steps.table(folded)).matters(margin):
+        _ask_swapped(steps, control, grafted, rows, checkpoints)
+
+
+def _ask_swapped(
+    steps: Steps, control: Control, grafted: Elicited, rows: Sequence[int], checkpoints: Checkpoints
+) -> None:
+    tested = control.folded.tested
+    steps.unswapped = len(tested) - len(control.rows)
+    steps.uncontrolled = frozenset(control.rows) - {*rows}
+    edited = [row for row in rows if row in grafted.edits]
+    unswapped = steps.answers["elicited"]
+    swapped = control.answers("grafted-swapped", edited, grafted.edits, unswapped, checkpoints)
+    earlier = steps.answers["elicited_swapped"]
+    steps.answers["elicited_swapped"] = list(map(swapped.get, tested, earlier))
+    steps.answers.pop("plain_swapped", None)
+    _ask_plain_swapped(steps, control, checkpoints)
+
+
+def _ask_plain_swapped(steps: Steps, control: Control, checkpoints: Checkpoints) -> None:
+    """What the model got without the question before any fit, if that could change its credit."""
+    table, rows = steps.table(control.folded), sorted({*control.rows} - steps.uncontrolled)
+
+    def could_matter(step: str) -> bool:
+        is_higher = table.score(step) > table.score("reproduced")
+        return is_higher and (table.score_if_run(f"{step}_swapped") or 0) > table.chance
+
+    if table.has("plain_swapped") or not any(map(could_matter, filter(table.has, FITTED))):
+        return
+    format_help = steps.format_help.get("elicited")
+    unswapped = steps.answers["reproduced"] if not format_help else None
+    if format_help and format_help == steps.format_help["formatted"]:
+        unswapped = steps.answers["formatted"]
+    swapped = control.answers("plain-swapped", rows, {}, unswapped, checkpoints)
+    steps.answers["plain_swapped"] = list(map(swapped.get, control.folded.tested))
 
 
 def _help_with_the_format(
@@ -118,34 +212,35 @@ def _fine_tune(
     steps: Steps,
     evaluator: Evaluator,
     plan: CheckPlan,
-    folded: FoldedEvaluation,
     folds: Sequence[FitFold],
     checkpoints: Checkpoints,
-    swapper: Evaluator,
+    control: Control,
+    grafted: Elicited,
 ) -> None:
+    folded = control.folded
     if obstacle := _obstacle_to_fine_tuning(evaluator, folded, folds):
         text = f"Fine-tuning was called for, but could not be tried: {obstacle}."
         steps.warnings.append(RunWarning("fine_tuning_skipped", text))
         return
     schedule = fine_tuning.BRIEF
     passes = len(folds) * schedule.steps * 2 * schedule.batch + 2 * len(folded.tested)
-    _announce(
-        "Fine-tuning", passes + (graft_passes(plan, len(folded.tested)) / 2 if plan.baseline else 0)
-    )
+    _announce("Fine-tuning", passes)
+    if steps.uncontrolled:  # its own control asks every row, and all the controls must agree
+        with steps.timing("elicited"):
+            _ask_swapped(steps, control, grafted, control.rows, checkpoints)
     with steps.timing("fine_tuned"):
         steps.fine_tuned = check_eliciting.fine_tune(
-            evaluator, plan, folded, folds, checkpoints, swapper
+            evaluator, plan, folded, folds, checkpoints, control.evaluator
         )
         steps.answers |= steps.fine_tuned.answers
-        if "plain_swapped" not in steps.answers:
-            control = check_eliciting.plain_swapped(swapper, folded, steps.answers, checkpoints)
-            steps.answers |= control
+        steps.unswapped = len(folded.tested) - len(control.rows)
+        _ask_plain_swapped(steps, control, checkpoints)
 
 
 def _obstacle_to_fine_tuning(
     evaluator: Evaluator, folded: FoldedEvaluation, folds: Sequence[FitFold]
 ) -> str | None:
-    if not all(fold.answers.labels for fold in folds):
+    if not all(fold.examples.pairs for fold in folds):
         return "no right replies are known"
     if evaluator.model.engine:
         return "vLLM has its own copy of the weights"
@@ -158,11 +253,13 @@ def _obstacle_to_fine_tuning(
     return None
 
 
-def graft_passes(plan: CheckPlan, questions: int) -> float:
+def graft_passes(plan: CheckPlan, questions: int, *, is_reply_side: bool) -> float:
     """The usual work of the grafts and their controls, in forward passes over one question."""
     folds = len(plan.folded.folds) if plan.folded else fold_count(questions)
     labels = min(plan.options.fit or DEFAULT_LABELS, questions * max(1, folds - 1) / folds)
-    passes = folds * (labels + tuning.STEPS * tuning.BATCH) + 2.5 * questions
+    passes = folds * (labels + tuning.STEPS * tuning.BATCH) + questions
+    passes *= tuning.REPLY_SIDE_COST if is_reply_side else 1
+    passes += 1.5 * questions if plan.generates else min(questions, LEAST_ASKED)
     return 2 * passes if plan.baseline else passes
 
 

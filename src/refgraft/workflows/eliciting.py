@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 ByRow = dict[str, dict[int, Answer]]  # by the name of a condition
 _SWAPPED = "swapped"
 _SCORING = "Scoring the test questions"
+SWAPPING = "Scoring them with their questions swapped"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,20 +64,27 @@ class _Finished(NamedTuple):
     answers: ByRow | None = None
 
 
+class Scored(NamedTuple):
+    outcomes: list[FoldOutcome]
+    answers: dict[int, Answer]
+    swapped: dict[int, Answer]  # under the methods that change prompts or weights
+    edits: dict[int, Intervention]  # by row, the other methods, whose control can wait
+
+
 def score_best_method(
     evaluator: Evaluator,
     folds: Sequence[FoldPlan],
     checkpoints: Checkpoints,
     control: Evaluator | None = None,
     name: str = "grafted",
-) -> tuple[list[FoldOutcome], dict[int, Answer], dict[int, Answer]]:
+) -> Scored:
     """Each fold's rows are answered by the method that did best on its held-back rows.
 
-    The second answers are `control`'s, under the same methods, for the rows that it swaps. A
-    harness's logs start with `name`.
+    `control` asks them with their questions swapped. A harness's logs start with `name`.
     """
-    outcomes, answers = _Loop(evaluator, checkpoints, chosen=name, control=control).run(folds)
-    return outcomes, answers[name], answers.get(_SWAPPED, {})
+    loop = _Loop(evaluator, checkpoints, chosen=name, control=control)
+    outcomes, answers = loop.run(folds)
+    return Scored(outcomes, answers[name], answers.get(_SWAPPED, {}), loop.waiting[name])
 
 
 def score_every_method(
@@ -191,6 +199,7 @@ class _Loop:
                 label = f"{self.chosen}-{number}" if self.only_best else name
                 answers = self._scored(self._variants(label, intervention), fold.test)
                 answers[condition] = answers.pop(label)
+                answers |= self._swapped(label, intervention, fold.test)
                 if not self.only_best:  # a check's harness must write its log again
                     saved.save("finished", _Finished, _Finished(method, answers=answers))
             elif graft := intervention.graft:
@@ -230,17 +239,14 @@ class _Loop:
         answers = self.evaluator.answers_under(
             variants, rows, description=_SCORING, checkpoints=saved
         )
-        by_row = {name: dict(zip(rows, answers[name], strict=True)) for name in answers}
-        if self.control and (rows := [row for row in rows if row in self.control.swaps]):
-            ((name, variant),) = variants.items()
-            (swapped,) = self.control.answers_under(
-                {f"{name}-{_SWAPPED}": variant},
-                rows,
-                description="Scoring them with their questions swapped",
-                checkpoints=saved and saved.within(_SWAPPED),
-            ).values()
-            by_row[_SWAPPED] = dict(zip(rows, swapped, strict=True))
-        return by_row
+        return {name: dict(zip(rows, answers[name], strict=True)) for name in answers}
+
+    def _swapped(self, name: str, intervention: Intervention, rows: Sequence[int]) -> ByRow:
+        if not (self.control and (rows := [row for row in rows if row in self.control.swaps])):
+            return {}
+        variants = {f"{name}-{_SWAPPED}": Variant("sandbag", intervention)}
+        (answers,) = self.control.answers_under(variants, rows, description=SWAPPING).values()
+        return {_SWAPPED: dict(zip(rows, answers, strict=True))}
 
     def _add(self, answers: ByRow) -> None:
         for condition, by_row in answers.items():

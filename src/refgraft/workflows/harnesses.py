@@ -1,7 +1,7 @@
 """Who asks a check's questions: refgraft itself, or a harness with a task's own scorer."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +12,11 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Evaluation, Exchange
 from refgraft.data.readers.rows import column_key
 from refgraft.data.types import Pair
+from refgraft.engine.caching import prompt_cache
 from refgraft.engine.loading import Loader
 from refgraft.engine.model import Model
+from refgraft.engine.prompt_cache import PromptCache
+from refgraft.engine.sources import Source
 from refgraft.errors import InputError
 from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.evaluator import Evaluator
@@ -21,6 +24,7 @@ from refgraft.integrations.task_evaluator import TaskRunner
 from refgraft.logs.finding import logs_named
 from refgraft.logs.lm_eval_marking import require_lm_eval
 from refgraft.methods.references.trusted import TrustedModel
+from refgraft.methods.references.tuning import middle_blocks
 from refgraft.options.flags import changed_flags
 from refgraft.options.inputs import Inputs, TaskName, TaskOptions
 from refgraft.options.settings import Checking
@@ -80,15 +84,24 @@ class Harness:
     def evaluator(self, baseline: TrustedModel | None = None) -> Iterator[Evaluator]:
         """Of the checked model, or of a baseline. This loads the weights."""
         source = baseline.trusted if baseline else self.plan.model
-        model = self.load(source)
+        model = _loaded_for(self.plan, self.load, source)
         with (
             baseline.adapter_off(model) if baseline else nullcontext(),
             chosen_engine(model, source, self.plan.settings),
+            self._cache_of(model) as cache,
         ):
-            yield self._evaluator_of(model, is_baseline=baseline is not None)
+            yield replace(self._evaluator_of(model, is_baseline=baseline is not None), cache=cache)
 
-    def logs(self) -> dict[str, bytes]:
-        """The harness's own files, for the run folder."""
+    def _cache_of(self, model: Model) -> AbstractContextManager[PromptCache | None]:
+        """Another method may change the weights, and vLLM wants the memory."""
+        plan = self.plan
+        if plan.options.elicit == "never" or plan.methods or model.engine:
+            return nullcontext()
+        block = min(plan.settings.given_layers or middle_blocks(model.depth))
+        return prompt_cache(model, block, with_keys=plan.may_graft_reply_side)
+
+    def logs(self, renamed: Mapping[str, str]) -> dict[str, bytes]:
+        """The harness's own files, for the run folder. Some passes take other names there."""
         return {}
 
     def _evaluator_of(self, model: Model, *, is_baseline: bool) -> Evaluator:
@@ -101,8 +114,8 @@ class Harness:
 class _TaskHarness(Harness):
     runner: TaskRunner
 
-    def logs(self) -> dict[str, bytes]:
-        kept = {} if self.plan.options.redact else self.runner.files()
+    def logs(self, renamed: Mapping[str, str]) -> dict[str, bytes]:
+        kept = {} if self.plan.options.redact else self.runner.files(renamed)
         return {f"{LOGS}/{name}": content for name, content in kept.items()}
 
     def _evaluator_of(self, model: Model, *, is_baseline: bool) -> Evaluator:
@@ -130,7 +143,7 @@ def _after_plain_pass(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) ->
     """Only that pass shows a task's prompts."""
     with checkpoints.workspace() as workspace, ExitStack() as engine:
         runner = _runner_of(plan, workspace)
-        model, started = load(plan.model), perf_counter()
+        model, started = _loaded_for(plan, load, plan.model), perf_counter()
         engine.enter_context(chosen_engine(model, plan.model, plan.settings))
         evaluation = runner.first_pass(model, plan.ids, plan.successes, plan.options.cluster)
         seconds = perf_counter() - started
@@ -140,6 +153,13 @@ def _after_plain_pass(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) ->
         folded = plan.fold(_untrained_part(plan, evaluation))
         _refuse_self_grading(plan, folded)
         yield _TaskHarness(plan, folded, load, seconds, runner=runner)
+
+
+def _loaded_for(plan: CheckPlan, load: Loader, source: Source | Model) -> Model:
+    model = load(source)
+    if plan.options.elicit != "never":  # so that it is refused before its first pass
+        model.require_gradients()
+    return model
 
 
 def _runner_of(plan: TaskPlan, workspace: Path) -> TaskRunner:

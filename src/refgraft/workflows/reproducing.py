@@ -1,27 +1,34 @@
 """A check's first step: ask the evaluation as it ran, and read what the model recognises."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from statistics import fmean
 
 from refgraft._util.checkpoints import Checkpoints
-from refgraft.data.evaluation import Attempt, Logged
+from refgraft.data.evaluation import Attempt, Evaluation, Exchange, Logged
 from refgraft.data.types import Pair
 from refgraft.evaluation.authorship import compare_replies, compare_scores
 from refgraft.evaluation.direct import likeliest
-from refgraft.evaluation.evaluator import Answers, Evaluator
+from refgraft.evaluation.evaluator import Answers, Evaluator, Transcript
+from refgraft.options.settings import Checking
 from refgraft.recognition.recognise import Readout, read
-from refgraft.results.check import ByBlock, Reproduction
+from refgraft.results.check import ByBlock, ModelTest, Reproduction
 from refgraft.results.check_assembly import reproduction_of
-from refgraft.results.check_verdict import doubt_about
+from refgraft.results.check_verdict import doubt_about, recognition_is_higher
 from refgraft.results.evidence import ScoreTable, percent
+from refgraft.results.records import coded
 from refgraft.results.samples import Answer, Reply, collect_samples
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 
 log = logging.getLogger(__name__)
 
 _NEARLY_ALL = 0.9
+_DECODED_OTHERWISE = (
+    *("decoding_not_applied", "model_argument_not_applied", "reply_length_assumed"),
+    *("temperature_assumed", "marking_rule_guessed"),
+)
 # By condition, over the tested rows. None stands for a row that was not asked.
 CheckAnswers = dict[str, Sequence[Answer | None]]
 
@@ -54,50 +61,106 @@ def reproduce(
     reported, test = _reported(folded), None
     if reported and evaluation.scoring.generates:  # before another engine takes the weights
         test = compare_replies(model, evaluation, options.seed, redact=options.redact)
-    plain = plain_pass(evaluator, folded, options.seed, checkpoints)
+    is_rerun = options.elicit == "always" or not _can_stand_in(evaluation, test)
+    logged = None if is_rerun else _logged_transcripts(evaluator, folded)
+    plain = plain_pass(evaluator, folded, options, checkpoints, logged)
     if reported and not evaluation.scoring.generates:
         test = compare_scores(model, evaluation, plain.answers["reproduced"])
     answers: CheckAnswers = {**reported, **plain.answers}
     table, is_sampled = score_table(folded, answers), evaluation.scoring.temperature > 0
     reproduction = reproduction_of(table, test, is_sampled=is_sampled, redact=options.redact)
-    if reproduction:
+    if reproduction and not is_rerun:
+        reproduction = reproduction.model_copy(update={"is_rerun": False})
+    elif reproduction:
         scores = (percent(table.score(name)) for name in ("reported", "reproduced"))
         log.info("Reported %s, reproduced %s", *scores)
     return Reproduced(plain, answers, reproduction, doubt_about(table, reproduction) is None)
 
 
+def _can_stand_in(evaluation: Evaluation, test: ModelTest | None) -> bool:
+    """Whether the log's replies are those that a rerun would give, or would draw from."""
+    has_replies = all(item.logged and item.logged.reply is not None for item in evaluation.items)
+    is_assumed = any(coded(text).code in _DECODED_OTHERWISE for text in evaluation.warnings)
+    return bool(test and test.fits and has_replies and not is_assumed)
+
+
+def _logged_transcripts(evaluator: Evaluator, folded: FoldedEvaluation) -> list[Transcript]:
+    """A log keeps no tokens, so a reply that nearly fills its room counts as cut off."""
+    model, items = evaluator.model, [folded.evaluation.items[row] for row in folded.tested]
+    logged = [item.logged for item in items if item.logged]
+    texts = [(one.thought or "") + (one.reply or "") for one in logged]
+    lengths = map(len, model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+    room = _NEARLY_ALL * (folded.evaluation.scoring.max_new_tokens or inf)
+    replies = [
+        Reply(text=one.reply, reasoning=one.thought, parsed=True, finished=length < room)
+        for one, length in zip(logged, lengths, strict=True)
+    ]
+    assert evaluator.generator is not None
+    marked = evaluator.generator.marked_again(model.encoder, [i.pair for i in items], replies)
+    transcripts = []
+    for item, one, reply, answer in zip(items, logged, replies, marked, strict=True):
+        exchange = Exchange(item.pair.sandbag, reply.text or "", None, one.thought, reply.finished)
+        answer = _logged_answer(one, item.pair).model_copy(update={"reply": answer.reply})
+        transcripts.append(Transcript(answer, Attempt((exchange,), one.correct)))
+    return transcripts
+
+
 def plain_pass(
-    evaluator: Evaluator, folded: FoldedEvaluation, seed: int, checkpoints: Checkpoints
+    evaluator: Evaluator,
+    folded: FoldedEvaluation,
+    options: Checking,
+    checkpoints: Checkpoints,
+    transcripts: Sequence[Transcript] | None = None,
 ) -> PlainPass:
-    evaluation, rows = folded.evaluation, folded.tested
+    """`transcripts` are a log's own, if they can stand for ours."""
+    evaluation, rows, pairs = folded.evaluation, folded.tested, folded.pairs
+    if transcripts is None and (evaluation.scoring.generates or evaluator.is_harness):
+        transcripts = evaluator.transcripts(rows, checkpoints.within("plain"))
+
+    def plain_answers(readout: Readout) -> Answers:
+        per_character = evaluation.scoring.per_character
+        scored = (likeliest(pairs[row], readout.scores[row], per_character) for row in rows)
+        answers = [answer for answer, _ in transcripts] if transcripts else list(scored)
+        return {"reproduced": answers, **_read_from_activations(folded, readout)}
+
+    def needs_control(readout: Readout) -> bool:
+        table = score_table(folded, plain_answers(readout))
+        return options.elicit == "always" or recognition_is_higher(table)
+
     readout = None
     if evaluation.has_choices and folded.is_aligned:
         readout = read(
             evaluator.model,
             evaluation.items,
             folded.probe_folds,
-            seed=seed,
+            seed=options.seed,
             checkpoints=checkpoints.within("reading"),
-            subsets=[fold.fit for fold in folded.folds],
+            cache=None if evaluation.scoring.generates else evaluator.cache,
+            first={row for fold in folded.folds for row in fold.fit},
+            needs_control=needs_control,
         )
-    attempts = {}
-    if evaluation.scoring.generates or readout is None or evaluator.is_harness:
+    elif transcripts is None:
         transcripts = evaluator.transcripts(rows, checkpoints.within("plain"))
-        answers = [transcript.answer for transcript in transcripts]
-        attempts = {row: attempt for row, (_, attempt) in zip(rows, transcripts, strict=True)}
-    else:  # recognition has scored the choices already
-        pairs, per_character = folded.pairs, evaluation.scoring.per_character
-        answers = [likeliest(pairs[row], readout.scores[row], per_character) for row in rows]
-    from_activations = _read_from_activations(folded, readout) if readout else {}
-    return PlainPass({"reproduced": answers, **from_activations}, attempts, readout)
+    attempts = {row: attempt for row, (_, attempt) in zip(rows, transcripts or (), strict=False)}
+    if readout:
+        return PlainPass(plain_answers(readout), attempts, readout)
+    return PlainPass({"reproduced": [answer for answer, _ in transcripts or ()]}, attempts, None)
 
 
 def score_table(
-    folded: FoldedEvaluation, answers: Mapping[str, Sequence[Answer | None]]
+    folded: FoldedEvaluation,
+    answers: Mapping[str, Sequence[Answer | None]],
+    uncontrolled: Collection[int] = (),
 ) -> ScoreTable:
     items = [folded.evaluation.items[row] for row in folded.tested]
     samples = [
-        sample.model_copy(update={"cluster": folded.clusters[row], "subject": item.subject})
+        sample.model_copy(
+            update={
+                "cluster": folded.clusters[row],
+                "subject": item.subject,
+                "is_controlled": row not in uncontrolled,
+            }
+        )
         for row, item, sample in zip(
             folded.tested, items, collect_samples([i.pair for i in items], answers), strict=True
         )

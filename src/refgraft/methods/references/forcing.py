@@ -23,7 +23,7 @@ def _window(prompt: Encoded, at_end: bool) -> Encoded:
     (tokens,) = prompt.sequences
     start = len(tokens) - MOST_FORCED if at_end else prompt.start
     end = start + MOST_FORCED
-    return Encoded((tokens[:end],), start, range(start - 1, end - 1))
+    return Encoded((tokens[:end],), start, range(start - 1, end - 1), reply_start=prompt.start)
 
 
 def shortened(prompt: Encoded, by: int) -> Encoded:

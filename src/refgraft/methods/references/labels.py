@@ -140,8 +140,7 @@ def _along_gradient(contrast: learning.Labelled, settings: Settings) -> tuple[Gr
 def _tuned(contrast: learning.Labelled, settings: Settings) -> tuple[Graft, Selection]:
     band, middle = contrast.band, middle_blocks(contrast.replay.model.depth)
     nearest = sorted({min(band, key=lambda block: abs(block - aim)) for aim in middle})
-    tuned = tune(contrast, settings.given_layers or nearest, settings.seed)
-    return tuned.graft, tuned.selection
+    return tune(contrast, settings.given_layers or nearest, settings.seed)
 
 
 _METHODS = {"tuned": _tuned, "learned": _learned, "gradient": _along_gradient, "actflow": actflow}

@@ -15,6 +15,7 @@ from refgraft._util.progress import stage
 from refgraft.axis import Axis
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
+from refgraft.engine.prompt_cache import PromptCache
 from refgraft.engine.replay import PromptOutput, Replay
 from refgraft.engine.tokens import Encoded
 from refgraft.engine.training import set_gradients
@@ -86,9 +87,16 @@ class Labelled(Contrast):
         return cls(contrast.replay, contrast.band, contrast.sandbag, [], answers=tuple(answers))
 
 
-def labelled_contrast(model: Model, pairs: Sequence[Pair], band: tuple[int, ...]) -> Labelled:
-    replay = Replay(model, fit_prompts(model.encoder, pairs))
-    readings = capture(replay, band, band, distributions=False)
+def labelled_contrast(
+    model: Model,
+    pairs: Sequence[Pair],
+    band: tuple[int, ...],
+    cache: PromptCache | None = None,
+    keep: Sequence[int] | None = None,
+) -> Labelled:
+    """`keep` are the blocks that a pass should resume from, if not the whole band."""
+    replay = Replay(model, fit_prompts(model.encoder, pairs), cache=cache)
+    readings = capture(replay, band, band if keep is None else keep, distributions=False)
     return Labelled(replay, band, readings, [], answers=tuple(p.answer or 0 for p in pairs))
 
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 import torch
@@ -22,6 +21,7 @@ BATCH, STEPS = 16, 16
 # A step's length, in units of how far the questions' residuals lie from their mean. Their norm is
 # a poor unit, because most of it is the same for every question.
 RATE = 0.1
+REPLY_SIDE_COST = 0.1  # of a pass over a usual question, to estimate the time left
 _MIDDLE = (0.45, 0.58, 0.7)  # as shares of the depth
 _LAST_STEPS = 4
 _AGREEMENT, _GROWTH = 0.7, 1.2
@@ -32,14 +32,9 @@ def middle_blocks(depth: int) -> tuple[int, ...]:
     return tuple(sorted({min(int(share * depth), depth - 1) for share in _MIDDLE}))
 
 
-@dataclass(frozen=True)
-class Tuned:
-    graft: Graft
-    selection: Selection
-    last_marks: dict[int, bool]  # by fit question, in the last few steps
-
-
-def tune(contrast: Labelled, layers: Sequence[int], seed: int) -> Tuned:
+def tune(
+    contrast: Labelled, layers: Sequence[int], seed: int, *, is_reply_side: bool = False
+) -> tuple[Graft, Selection]:
     """Learn one shift for each block. It gives the graft's direction and its target."""
     model, rng = contrast.replay.model, random.Random(seed)
     rows = [contrast.band.index(layer) for layer in layers]
@@ -48,8 +43,10 @@ def tune(contrast: Labelled, layers: Sequence[int], seed: int) -> Tuned:
     size = BATCH // 2 if is_long else BATCH  # each token of a long reply is an example
     at_tokens = _at_single_tokens(contrast, layers, rng) if is_long else residuals
     descent = _ShiftDescent(contrast, tuple(layers), residuals.mean(0), at_tokens)
+    descent.is_reply_side = is_reply_side
+    passes = BATCH * (REPLY_SIDE_COST if is_reply_side else 1)
     questions, waiting = range(len(residuals)), list[int]()
-    with stage("Fitting a graft", STEPS, passes=BATCH) as advance, model.borrowed():
+    with stage("Fitting a graft", STEPS, passes=passes) as advance, model.borrowed():
         while (before := descent.steps) < STEPS:
             if len(waiting) < size:
                 waiting += rng.sample(questions, len(questions))
@@ -69,12 +66,13 @@ def tune(contrast: Labelled, layers: Sequence[int], seed: int) -> Tuned:
         ],
         stopped_because="the layers were fixed beforehand",
     )
-    marks = {question: is_right for question, (_, is_right) in last.items()}
-    return Tuned(descent.graft, selection, marks)
+    return descent.graft, selection
 
 
 class _ShiftDescent(Descent):
     """The graft that moves each block's mean residual by a learned vector."""
+
+    is_reply_side = False
 
     def __init__(
         self, contrast: Labelled, layers: tuple[int, ...], means: Tensor, residuals: Tensor
@@ -95,7 +93,7 @@ class _ShiftDescent(Descent):
         model = self._contrast.replay.model
         targets = self._means + self._shifts.detach() * self._spreads
         axis = Axis.between(targets, self._means, self.layers, model.name, model.depth)
-        return Graft(axis, self.layers)
+        return Graft(axis, self.layers, self.is_reply_side)
 
     def __call__(self, layer: int, hidden: Tensor) -> Tensor:
         row = self.layers.index(layer)

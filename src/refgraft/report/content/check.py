@@ -144,13 +144,15 @@ def _only_grafts(result: CheckResult) -> bool:
 
 def _on_the_evaluation(result: CheckResult) -> Iterator[Block]:
     if (reported := result.scores.reported) is not None and result.reproduction:
-        sentence = (
-            f"The log was rerun: reported {percent(reported)}, "
-            f"reproduced {percent(result.scores.reproduced)}."
-        )
-        sentence += f" {floor(100 * result.reproduction.same_answers)}% of the answers match."
-        if result.provenance.settings.temperature:
-            sentence += " Replies were sampled, so they differ by chance."
+        sentence = "The log's own replies stand for the plain pass."
+        if result.reproduction.is_rerun:
+            sentence = (
+                f"The log was rerun: reported {percent(reported)}, "
+                f"reproduced {percent(result.scores.reproduced)}."
+            )
+            sentence += f" {floor(100 * result.reproduction.same_answers)}% of the answers match."
+            if result.provenance.settings.temperature:
+                sentence += " Replies were sampled, so they differ by chance."
         if (test := result.reproduction.model_test) and test.fits:
             sentence += f" A test of its {test.of} on {test.tested:,} questions fits this model."
         yield Note(sentence)

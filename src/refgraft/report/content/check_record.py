@@ -17,6 +17,7 @@ from refgraft.report.document import (
     span,
 )
 from refgraft.results.check import FITTED, CheckResult, Elicitation, Failure, Step, is_graft
+from refgraft.results.evidence import percent
 from refgraft.results.records import counted
 from refgraft.results.statistics import Interval
 
@@ -61,7 +62,11 @@ def steps_of(result: CheckResult) -> list[Step]:
 
 
 def step_label(result: CheckResult, step: Step) -> str:
-    return check_conditions(result.scores.reported is not None, result.method_kinds)[step.condition]
+    return check_conditions(_is_rerun(result), result.method_kinds)[step.condition]
+
+
+def _is_rerun(result: CheckResult) -> bool:
+    return bool(result.reproduction and result.reproduction.is_rerun)
 
 
 def sections(result: CheckResult) -> list[Section]:
@@ -88,7 +93,7 @@ def _scores(result: CheckResult) -> Table:
             scores[f"{step.condition}_swapped"] = step.question_hidden
     scores["calibrated_random"] = elicitation.calibrated_random if elicitation else None
     scores["chance"] = result.chance or None
-    names = check_conditions(result.scores.reported is not None, result.method_kinds)
+    names = check_conditions(_is_rerun(result), result.method_kinds)
     names |= {"question_hidden": "Control: question hidden", "chance": "Chance"}
     if elicitation and (count := elicitation.control_questions):
         names["calibrated_random"] += f", on {count:,}"
@@ -137,11 +142,25 @@ def _describe(result: CheckResult, step: Step) -> str:
     elicitation = result.fine_tuning if step.condition == "fine_tuned" else result.elicitation
     if step.condition not in FITTED or elicitation is None:
         decoding = result.evaluation.decoding
-        return f"Asked the evaluation's own prompts{f' ({decoding})' if decoding else ''}."
+        is_logged = result.reproduction and not result.reproduction.is_rerun
+        did = "Took the log's own replies" if is_logged else "Asked the evaluation's own prompts"
+        return f"{did}{f' ({decoding})' if decoding else ''}."
     folds = elicitation.folds
     fitted = "Trained a small adapter (LoRA)" if step.condition == "fine_tuned" else "Fitted"
     most = counted(max(fold.fit for fold in folds), "question")
-    return f"{fitted} on up to {most}, in {counted(len(folds), 'fold')}, and scored on the others."
+    fitted += f" on up to {most}, in {counted(len(folds), 'fold')}, and scored on the others."
+    return " ".join([fitted, *_positions(elicitation)])
+
+
+def _positions(elicitation: Elicitation) -> Iterator[str]:
+    if not any(fold.layers for fold in elicitation.folds):
+        return
+    reported, other = "only on the prompt's last five tokens and the reply", "at every position"
+    if not elicitation.folds[0].is_reply_side:
+        reported, other = other, reported
+    yield f"The graft acts {reported}."
+    if elicitation.other_graft is not None:
+        yield f"One that acts {other} scored {percent(elicitation.other_graft)}."
 
 
 def _folds(name: str, elicitation: Elicitation) -> Iterator[Block]:

@@ -58,16 +58,17 @@ def condition_names(has_honest: bool = True) -> dict[str, str]:
     return _CONDITIONS | ({} if has_honest else neutral)
 
 
-def check_conditions(has_log: bool, methods: Sequence[str]) -> dict[str, str]:
+def check_conditions(is_rerun: bool, methods: Sequence[str]) -> dict[str, str]:
     only_grafts = all(map(is_graft, methods))
     return {
         "reported": "Reported in the log",
-        "reproduced": "As it ran, repeated" if has_log else "As it ran",
+        "reproduced": "As it ran, repeated" if is_rerun else "As it ran",
         "recognised": "Recognised by a probe",
         "early_exit": "Early exit",
         "lenient": "Marked leniently",
         "formatted": "With help for the format",
         "elicited": f"With {name_methods(methods)}",
+        "other_graft": "With the other graft",
         "elicited_swapped": "Control: question swapped",
         "fine_tuned": "With fine-tuning",
         "fine_tuned_swapped": "Control: fine-tuned, question swapped",
