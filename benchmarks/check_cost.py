@@ -4,8 +4,8 @@ The baseline has the same weights and dtype, its adapter merged, and length-sort
 the head only at the answer. Neither side's time includes loading.
 """
 
-import logging
 import random
+import sys
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import refgraft
 from benchmarks.interleaving import interleaved, now
 from benchmarks.plain import Plain
+from refgraft._util.progress import watched_by
 from refgraft.engine.devices import choose_device, choose_dtype, return_freed_memory
 from refgraft.methods.references import tuning
 from refgraft.options.inputs import Inputs
@@ -59,17 +60,24 @@ def real(
         every_position: Likewise.
         share: Run the baseline only for this share of the time, and scale it up.
     """
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("refgraft").setLevel(logging.INFO)
     flags = (Inputs(task=task, preset=preset), Checking(test=test))
     pairs = evaluation_of(Request("check", model, flags)).pairs
     loaded, other = refgraft.load(model), refgraft.load(model)  # refgraft's may be prepacked
     work = partial(refgraft.check, loaded, pairs, elicit=elicit, every_position=every_position)
     baseline = Plain(other.module, other.tokenizer)
     batches = baseline.batches(baseline.encode(pairs, "sandbag"))
-    check, own, plain = interleaved(work, batches, share or 0.4, whole=not share)
+    with watched_by(stage_times):
+        check, own, plain = interleaved(work, batches, share or 0.4, whole=not share)
     print(f"{model}, {len(pairs)} questions: {own:.0f} s / {plain:.0f} s = {own / plain:.2f}")
     print(describe(check.result), flush=True)
+
+
+@contextmanager
+def stage_times(name, _total):
+    """These include the baseline's turns."""
+    started = now()
+    yield lambda _done: None
+    print(f"{name}: {now() - started:.0f} s", file=sys.stderr, flush=True)
 
 
 def describe(result):

@@ -23,7 +23,7 @@ from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 from refgraft.runs.manifest import FOLDS
 from refgraft.runs.plan import band_of
 from refgraft.workflows.eliciting import FoldPlan, Scored, score_best_method
-from refgraft.workflows.reproducing import CheckAnswers, PlainPass
+from refgraft.workflows.reproducing import CheckAnswers, PlainPass, early_exit_marks
 
 ReferenceGrafts = Sequence[Sequence[ReferenceGrafting]]  # for each fold
 REPLY_SIDE_PASS = "reply-side"
@@ -51,6 +51,7 @@ class FitFold:
 
     rows: list[int]
     examples: TrainingExamples
+    early_exit: dict[int, list[bool]]  # by block, on those rows
     held_back: list[int]
     test: list[int]
 
@@ -76,7 +77,8 @@ def fit_folds(
         rows, held_back = folded.fit_and_held_back(fold)
         saved = checkpoints.within("eliciting").within(f"examples-{number}")
         examples = _training_examples(evaluator, folded, plain, rows, saved)
-        folds.append(FitFold(rows, examples, held_back, fold.test))
+        early_exit = early_exit_marks(plain.readout, folded.pairs, rows) if plain.readout else {}
+        folds.append(FitFold(rows, examples, early_exit, held_back, fold.test))
     return folds
 
 
@@ -111,6 +113,7 @@ def graft(
             given_layers=plan.settings.given_layers,
             is_reply_side=is_reply_side,
             cache=evaluator.cache,
+            early_exit=fold.early_exit,
         )
         elicitors: list[Elicitor] = [*given, *plan.methods]
         if answers.labels:

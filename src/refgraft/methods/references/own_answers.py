@@ -1,6 +1,8 @@
 """A check's own reference: the right replies to one fold's fit questions."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
 
 from refgraft.engine.model import Model
 from refgraft.engine.prompt_cache import PromptCache
@@ -11,7 +13,12 @@ from refgraft.methods.references.labels import Labels
 from refgraft.methods.references.learning import Labelled, labelled_contrast
 from refgraft.methods.references.tuning import middle_blocks, tune
 from refgraft.options.settings import Settings
+from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL
 from refgraft.results.fitting import Selection
+from refgraft.results.statistics import paired_p_value
+
+_NEARLY = 0.05
+_CIRCUITS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +29,8 @@ class OwnAnswers(Labels):
     given_layers: tuple[int, ...] = ()
     is_reply_side: bool = False
     cache: PromptCache | None = None
+    # By block, whether early exit is right on each label. Empty for open questions.
+    early_exit: Mapping[int, list[bool]] = field(default_factory=dict)
 
     @property
     def description(self) -> str:
@@ -32,8 +41,8 @@ class OwnAnswers(Labels):
             raise InputError("No right replies are known, so there is none to fit a graft on.")
         if self.method != "tuned":
             return labelled_contrast(model, self.labels, data.band)
-        blocks = tuple(sorted(self.given_layers or middle_blocks(model.depth)))
-        keep = () if self.cache else blocks[:1]
+        blocks = tuple(sorted(self.given_layers or self._blocks(model.depth)))
+        keep = () if self.cache and self.cache.block == blocks[0] else blocks[:1]
         return labelled_contrast(model, self.labels, blocks, self.cache, keep)
 
     def choose_circuits(self, capture: Capture, settings: Settings) -> tuple[Graft, Selection]:
@@ -43,3 +52,21 @@ class OwnAnswers(Labels):
         assert isinstance(contrast, Labelled)
         blocks = self.given_layers or contrast.band
         return tune(contrast, blocks, settings.seed, is_reply_side=self.is_reply_side)
+
+    def _blocks(self, depth: int) -> tuple[int, ...]:
+        """The middle ones, unless the answer is already lost among them."""
+        usual = middle_blocks(depth)
+        if self.is_reply_side or not self.early_exit:
+            return usual
+        last = _last_with_the_answer(self.early_exit)
+        return usual if last >= usual[-1] else tuple(range(last + 1)[-_CIRCUITS:])
+
+
+def _last_with_the_answer(early_exit: Mapping[int, list[bool]]) -> int:
+    """The last block at which early exit is at its best, if later ones clearly lose that."""
+    accuracy = {block: fmean(marks) for block, marks in early_exit.items()}
+    best, last = max(accuracy.values()), max(accuracy)
+    block = max(block for block in accuracy if accuracy[block] >= best - _NEARLY)
+    is_lost = paired_p_value(early_exit[block], early_exit[last]) < SIGNIFICANCE
+    is_much = accuracy[block] - accuracy[last] >= SMALLEST_SHORTFALL and best >= 0.5
+    return block if is_lost and is_much else last
