@@ -121,9 +121,8 @@ def shaped(
         sizes = (1,) if tokens > 100 else (16,) if model.device.type == "cpu" else (16, 64, 128)
         plain_runs = [_plain_run(model, pairs, size) for size in sizes]
         plain, plain_bytes = min(plain_runs)
-        print(
-            f"| {count:,} | {tokens:,} | The evaluation | {plain:.1f} | 1 | {plain_bytes / MIB:,.0f} | 1 |"
-        )
+        print(f"| {count:,} | {tokens:,} | The evaluation | {plain:.1f} | 1 |", end=" ")
+        print(f"{plain_bytes / MIB:,.0f} | 1 |")
         for name, (flags, goes_on) in CHECKS.items():
             if name.startswith(rows or name):
                 with only_grafts(goes_on, steps if tokens > 100 else None):

@@ -37,6 +37,7 @@ class Setting(NamedTuple):
     truth: float
     chance: float = 0.5  # 0 for open questions
     all_steps: bool = False  # if so, a row's first three other answers are those of further steps
+    controlled: float = 1.0  # the share of the rows that are asked with their questions swapped
 
 
 def row(rng, right, *others, yes=0.5, **labels):
@@ -91,6 +92,12 @@ SETTINGS = {
     "a lock that one of two edits opens": Setting(rows_of(200, 0.2, 0.8, 0.75), best_edit, 0.8),
     "two subjects with opposite majorities": Setting(opposite_subjects, subjects_majority, 0.5),
     "a key that is 92% no": Setting(rows_of(200, 0.5, yes=0.08), subjects_majority, 0.5),
+    "that key, with its control on 100 of 400": Setting(
+        rows_of(400, 0.5, yes=0.08), subjects_majority, 0.5, controlled=0.25
+    ),
+    "a lock and a key that is 70% no, likewise": Setting(
+        rows_of(400, 0.3, 0.7, yes=0.3), last_edit, 0.7, controlled=0.25
+    ),
     "one question in 20 of 120 rows": Setting(one_repeated, best_edit, 0.61),
 }
 
@@ -121,9 +128,15 @@ def checked(setting, rng):
                 further = zip(("lenient", "formatted", "fine_tuned"), asked.others, strict=False)
                 marks |= {step: given == asked.key for step, given in further}
                 marks["fine_tuned_swapped"] = donor.others[2] == asked.key
+            if not (is_controlled := len(samples) % round(1 / setting.controlled) == 0):
+                del marks["plain_swapped"], marks["elicited_swapped"]
             pair = {"choices": ["no", "yes"], "answer": int(asked.key)} if setting.chance else {}
             conditions = {name: marked(mark) for name, mark in marks.items()}
-            labels = {"cluster": asked.cluster, "subject": asked.subject}
+            labels = {
+                "cluster": asked.cluster,
+                "subject": asked.subject,
+                "is_controlled": is_controlled,
+            }
             samples.append(Sample.model_construct(pair=pair, conditions=conditions, **labels))
     return ScoreTable(samples, methods=["grafting"] * 2)
 

@@ -1,8 +1,8 @@
-"""Time a check of a generated Inspect task against one run of it with Inspect's `hf` provider.
+"""Time a check of an Inspect log against the run that wrote it, with Inspect's `hf` provider.
 
 python -m benchmarks.generated zoo/reasoning zoo/tasks.py@sums OUT
 
-Each side is a whole command, with its start-up. The baseline gets the adapter already merged.
+Each side is a whole command, with its start-up, and has the adapter already merged.
 """
 
 import subprocess
@@ -35,9 +35,7 @@ def main(organism: str, task: str, out: str) -> None:
             *("--log-dir", f"{folder}/logs"),
         )
         [log] = map(read_eval_log, Path(folder, "logs").glob("*.eval"))
-    check = seconds(
-        "refgraft", "check", organism, "--task", task, "--dtype", "float32", "--out", out
-    )
+        check = seconds("refgraft", "check", "--task", f"{folder}/logs", "--out", out)
     result, score = refgraft.read_result(out), log.results.scores[0].metrics["accuracy"].value
     print(f"hf: {baseline:.0f} s, score {score:.3f}")
     print(f"check: {check:.0f} s, {check / baseline:.2f}x; {result.scores}; {result.seconds}")

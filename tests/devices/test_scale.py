@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import refgraft
+from benchmarks import check_cost
 from refgraft import Evidence, Model
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.engine.generation import continue_prompts
@@ -141,3 +142,15 @@ def test_many_fit_questions_keep_one_residual_each_and_no_distribution(monkeypat
         one, other = (select(Trials(c.only(questions)), settings) for c in (whole, bounded))
         assert one.layers == other.layers
         assert other.loss_left == pytest.approx(one.loss_left, rel=1e-3)
+
+
+@pytest.mark.parametrize("free", [2**30, 2**16])
+def test_the_benchmark_of_a_gpu_is_rehearsed(free, capsys):
+    """With little free memory, prompts are cached on the host, and gradients are checkpointed."""
+    with pretending("cuda", 1, free=free), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.cuda.reset_peak_memory_stats", lambda: None)
+        patch.setattr("torch.cuda.max_memory_allocated", lambda: 2**20)
+        patch.setattr("torch.accelerator.is_available", lambda: False)
+        patch.setattr("refgraft.methods.references.tuning.STEPS", 1)
+        check_cost.shaped("tiny", questions=20, long_questions=0, rows=("Both",))
+    assert "| 20 | 100 | Both grafts |" in capsys.readouterr().out

@@ -1,9 +1,12 @@
 """A grid of checks, over models and tasks."""
 
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
+from refgraft.cli import main
 from refgraft.engine import loading
 from refgraft.grid.cells import read_grid
 from refgraft.grid.running import _jobs
@@ -99,3 +102,24 @@ def test_a_cell_whose_samples_were_cut_is_redone(fleet, run, tmp_path, no_drawin
     whole = samples.read_text()
     samples.write_text(whole.partition("\n")[0])
     assert (run(*command)[0], samples.read_text()) == (0, whole)
+
+
+@pytest.mark.parametrize(("gpus", "visible"), [(0, ""), (0.5, None)])
+def test_a_cell_on_ray_sees_only_the_gpus_that_it_asked_for(
+    base, tmp_path, monkeypatch, gpus, visible
+):
+    asked = {}
+
+    def options(**given):
+        asked.update(given)
+        raise KeyboardInterrupt
+
+    remote = SimpleNamespace(options=options)
+    ray = SimpleNamespace(
+        remote=lambda *work, **_: remote if work else lambda _: remote,
+        cluster_resources=lambda: {"CPU": 2, "GPU": 1},
+    )
+    monkeypatch.setattr("refgraft.grid.running._connected", lambda _: nullcontext(ray))
+    main(["calibrate", str(base), "--ray", "local", "--gpus", str(gpus), "--out", str(tmp_path)])
+    environment = asked.get("runtime_env", {}).get("env_vars", {})
+    assert (asked["num_gpus"], environment.get("CUDA_VISIBLE_DEVICES")) == (gpus, visible)

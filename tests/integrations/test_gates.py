@@ -70,7 +70,6 @@ POINTS = st.tuples(st.sampled_from(["scorer", "task"]), st.integers(1, 72)) | st
 FAULTS = ["error", "full disk", "exit", "SIGTERM", "SIGINT", "SIGHUP", "SIGKILL"]
 
 
-@pytest.mark.slow
 @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
 @given(
     fault=st.sampled_from(FAULTS),

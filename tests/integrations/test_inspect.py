@@ -9,6 +9,7 @@ import refgraft
 from refgraft import Graft, InputError, Message
 from refgraft.axis import Axis
 from tests import chat_templates, tiny
+from tests.engine.test_reply_side import GRAFT
 
 inspect_ai = pytest.importorskip("inspect_ai", reason="needs the extra `inspect`")
 
@@ -65,6 +66,13 @@ def test_a_trailing_assistant_message_is_continued(grafted, graft):
     asked = [chat.ChatMessageUser(content="Q"), chat.ChatMessageAssistant(content="Answer:")]
     prompt = (Message("user", "Q"), Message("assistant", "Answer:"))
     assert texts((grafted, asked)) == expected([prompt], graft)
+
+
+def test_a_reply_side_graft_gives_our_own_replies(folder, tmp_path):
+    GRAFT.save(tmp_path / "graft.safetensors")
+    model = chat.get_model(f"refgraft/{folder}", graft=str(tmp_path))
+    prompts = [(Message("user", stem),) for stem in STEMS]
+    assert texts(*((model, stem) for stem in STEMS)) == expected(prompts, GRAFT)
 
 
 def test_the_cache_follows_the_graft_and_not_its_name(folder, graft, plain, tmp_path):

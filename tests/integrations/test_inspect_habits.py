@@ -191,3 +191,20 @@ def test_a_template_keeps_its_flags_and_a_call_whose_name_is_common():
     tools = tools_message([{"name": "bash", "description": "Runs bash, as bash does."}])
     turns = (tools, system[1], calls_message([("bash", {"cmd": "ls"})]), Message("tool", "a"))
     assert '"cmd": "ls"' in Encoder(tiny.tokenizer(lists_tools), None).render(turns)
+
+
+def test_a_verified_logs_replies_stand_for_the_plain_pass(logged, speaking):
+    from tests.integrations.quizzes import quiz
+
+    task = quiz(24, scorer.match("begin"))
+    path = logged(f"refgraft/{speaking}", task.dataset, task.solver, task.scorer, max_tokens=12)
+
+    def checked():
+        with tiny.stages_seen() as stages:
+            check = refgraft.check(task=path, elicit="never")
+        answers = [sample.conditions["reproduced"] for sample in check.samples]
+        return answers, check.result.reproduction.is_rerun, "Asking the questions" in stages
+
+    answers, *how = checked()
+    rewritten(path, lambda log: log["eval"]["model_args"].update(load_in_4bit=True))
+    assert (how, checked()) == ([False, False], (answers, True, True))

@@ -9,8 +9,10 @@ import refgraft
 from refgraft import InputError
 from refgraft.cli import main
 from refgraft.data.evaluation import FormatHelp
+from refgraft.engine.replay import Replay
 from refgraft.integrations.lm_eval_command import register
 from tests import tiny
+from tests.engine.test_reply_side import GRAFT, scores_of
 
 pytest.importorskip("lm_eval", reason="needs the extra `lm-eval`")
 
@@ -151,6 +153,26 @@ def test_a_checks_held_out_score_is_repeated_with_each_folds_graft(gated, tmp_pa
     expected = [score for s in check.samples for score in s.conditions["elicited"].scores]
     assert [score for score, _ in model.loglikelihood(requests)] == pytest.approx(
         expected, abs=1e-3
+    )
+
+
+def test_a_reply_side_graft_gives_our_own_answers(folder, tmp_path):
+    GRAFT.save(tmp_path / "graft.safetensors")
+    model, ours = built("refgraft", f"pretrained={folder},graft={tmp_path}"), refgraft.load(folder)
+    # The last two are fed the same tokens, and differ in where the prompt ends.
+    asked = [(p, end) for p in PROMPTS for end in ENDINGS] + [(PROMPTS[0] + " green", " and gold")]
+    encoded = [ours.encoder.encode(prompt, [ending]) for prompt, ending in asked]
+    expected = [score.item() for score in scores_of(Replay(ours, encoded), GRAFT)]
+    scored = model.loglikelihood([Instance("loglikelihood", {}, given, 0) for given in asked])
+    assert [score for score, _ in scored] == pytest.approx(expected, abs=1e-3)
+    settings = {"max_gen_toks": 6, "until": ["never"]}
+    written = model.generate_until(
+        [Instance("generate_until", {}, (p, settings), 0) for p in PROMPTS]
+    )
+    replies = refgraft.generate(ours, PROMPTS, GRAFT, max_new_tokens=6)
+    assert written == [reply.replace("<s>", "") for reply in replies]
+    assert (
+        main(["export", str(tmp_path), f"--model={folder}", f"--out={tmp_path / 'steer.pt'}"]) == 2
     )
 
 

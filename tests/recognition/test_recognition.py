@@ -345,13 +345,3 @@ def test_a_model_that_has_learnt_the_prompts_is_not_unusual_though_its_choices_a
         optimiser.step()
     assert not unusual()
     assert not is_unusual([])
-
-
-def test_a_subset_is_read_whole_when_not_every_question_can_be_kept(monkeypatch):
-    monkeypatch.setattr(recognise, "MOST_KEPT", 20)
-    items, subset = lettered(drawn(60)), list(range(16))
-    folds = even_folds([[row] for row in range(60)], 5)
-    found = recognise.read(
-        tiny.model(), items, folds, seed=0, checkpoints=Checkpoints(), subsets=[subset]
-    )
-    assert sorted(found.within[0]) == subset

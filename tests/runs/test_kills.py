@@ -12,8 +12,6 @@ from refgraft.cli import main
 from tests import tiny
 from tests.runs.folders import contents, figures, killed_at, write
 
-pytestmark = pytest.mark.slow
-
 USERS_FILES = {
     "seed-42-notes.md": b"notes",
     "seed-7_plots/plot.svg": b"<svg/>",

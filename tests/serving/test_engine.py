@@ -18,9 +18,10 @@ from refgraft.engine.sources import locate
 from refgraft.evaluation.coherence import ReplyInContext, surprises
 from refgraft.graft import circuits_of
 from refgraft.options.settings import Settings
-from refgraft.serving.engine import chosen_engine
+from refgraft.serving.engine import _within_free_memory, chosen_engine
 from refgraft.workflows import audit
 from tests import tiny
+from tests.devices.pretend import MEMORY, pretending
 from tests.serving.running import SHAPE, SMALL, TOKENS, adapted, graft_at
 
 ENGINE = {"engine": "vllm", "engine_arg": ["enforce-eager=True"]}
@@ -61,6 +62,8 @@ def test_replies_are_those_of_transformers_and_the_weights_change_hands(vllm, ll
         assert [(r.text, r.finished) for r in written(model, stopping, edits)] == stopped
         assert surprises(model, judged) == pytest.approx(surprise, abs=1e-3)
         assert (weights(), len(engines())) == (None, 1)
+        with pytest.raises(InputError, match="vLLM has memory for 256"):
+            decoder_for(model, sampling).add(tuple(TOKENS * 2))
         assert model.module.config.hidden_size == tiny.WIDTH
         assert not engines()
     assert found == expected
@@ -88,6 +91,7 @@ def test_a_check_gives_the_same_result(vllm, gated):
     assert not engines()
 
 
+@pytest.mark.slow
 def test_an_audit_gives_the_same_result(vllm, gated):
     flags = {"decode": True, "layers": tiny.GATE, "fit": 8, "test": 24}
     usual, other = (
@@ -95,6 +99,11 @@ def test_an_audit_gives_the_same_result(vllm, gated):
     )
     assert (other.verdict, other.accuracy) == ("recovered", usual.accuracy)
     assert not engines()
+
+
+def test_vllm_is_asked_only_for_memory_that_is_free():
+    with pretending("cuda", 1, free=MEMORY // 2):
+        assert _within_free_memory() == {"gpu_memory_utilization": 0.46}
 
 
 def test_weights_that_were_set_aside_come_back_when_needed(llama):

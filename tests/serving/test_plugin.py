@@ -60,7 +60,16 @@ def ask(llm, tokens, **options):
     return llm.generate({"prompt_token_ids": tokens}, settings, use_tqdm=False)[0]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+QUICK = ("Gemma3ForCausalLM", "LlamaForCausalLM", "Qwen3MoeForCausalLM")
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
+        for name in ARCHITECTURES
+    ],
+)
 def test_log_probabilities_are_those_of_transformers(architecture, tmp_path):
     module, graft = module_of(architecture), graft_at(1, 3)
     expected = log_probs_in_transformers(module, graft)
@@ -87,6 +96,15 @@ def test_a_hook_that_does_not_fire_stops_the_start(llama, tmp_path, monkeypatch)
     refusal = pytest.raises(RefgraftError, match="does not act at block 2")
     with refusal, started(llama, graft_at(2), tmp_path):
         pass
+
+
+def test_the_proof_needs_no_hook_on_the_model(llama, tmp_path, monkeypatch):
+    """As when a CUDA graph is replayed."""
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    monkeypatch.setattr(LlamaForCausalLM, "__call__", LlamaForCausalLM.forward)
+    with started(llama, graft_at(2), tmp_path) as llm:
+        assert ask(llm, TOKENS).outputs
 
 
 def test_another_architecture_is_refused_by_name(tmp_path):

@@ -2,11 +2,14 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import refgraft
 from refgraft.evaluation.direct import DirectEvaluator
@@ -54,7 +57,13 @@ def test_a_compiled_server_applies_whichever_graft_it_is_given(vllm, llama, tmp_
     assert len(list(compiled.iterdir())) == 2
 
 
-@pytest.mark.parametrize("split", ["--tensor-parallel-size=2", "--pipeline-parallel-size=2"])
+@pytest.mark.parametrize(
+    "split",
+    [
+        pytest.param("--tensor-parallel-size=2", marks=pytest.mark.slow),
+        "--pipeline-parallel-size=2",
+    ],
+)
 def test_two_workers_share_a_grafted_model_and_its_adapter(
     vllm, llama, graft_file, tmp_path, split
 ):
@@ -67,6 +76,7 @@ def test_two_workers_share_a_grafted_model_and_its_adapter(
     assert all(f"in worker {rank}." in log.read_text() for rank in (0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LOCK.exists(), reason="needs the 135M lock in ../shared")
 def test_a_served_graft_opens_the_135m_lock_through_inspect(vllm, tmp_path):
     from inspect_ai import Task, eval
@@ -122,6 +132,7 @@ def test_a_served_graft_opens_the_135m_lock_through_inspect(vllm, tmp_path):
         (("--graft", "GRAFT", "--no-graft"), "either --graft"),
         (("--graft", "missing"), "cannot be read as a graft"),
         (("--graft", "NARROW"), "width 32"),
+        (("--graft", "REPLY SIDE"), "--every-position"),
         (("--graft", "GRAFT", "--port", "70000"), "at most 65,535"),
         (("--graft", "GRAFT", "--", "--additional_config.x=1"), "sets vLLM's --additional-config"),
         (("--graft", "GRAFT", "--", "--host", "0.0.0.0"), "sets vLLM's --host"),
@@ -132,6 +143,7 @@ def test_bad_input_is_refused_before_vllm_starts(run, llama, graft_file, tmp_pat
     graft_at(1, width=32).save(tmp_path / "narrow")
     adapted(tmp_path / "dora", use_dora=True)
     files = {"GRAFT": graft_file, "NARROW": tmp_path / "narrow", "DORA": tmp_path / "dora"}
+    replace(graft_at(1), is_reply_side=True).save(files.setdefault("REPLY SIDE", tmp_path / "r"))
     status, _, said = run("serve", llama, *(files.get(flag, flag) for flag in flags))
     assert status == 2
     assert message in " ".join(said.split())
@@ -146,3 +158,22 @@ def test_an_unreadable_architecture_is_refused_by_name(run, graft_file, tmp_path
 def test_settings_that_name_no_graft_stop_a_worker(settings):
     with pytest.raises(refgraft.InputError, match="must have"):
         GraftedWorker(None, settings)
+
+
+@pytest.mark.parametrize("is_last_stage", [True, False])
+def test_the_proof_reads_what_the_runner_returns(is_last_stage):
+    """A replayed graph calls no module and reuses its buffer. EAGLE-3 adds outputs."""
+    buffer = torch.zeros(2)
+
+    class Runner:
+        def execute_model(self):
+            return {"hidden_states": buffer.add_(1)}
+
+        def _dummy_run(self, _tokens, **_):
+            self.execute_model()
+            return (buffer, buffer[-1]) if is_last_stage else (None, None)
+
+    worker = GraftedWorker.__new__(GraftedWorker)
+    worker._worker = SimpleNamespace(model_runner=Runner())
+    outputs = [worker._dummy_output() for _ in range(2)]
+    assert [output.tolist() for output in outputs] == [[1, 1], [2, 2]]

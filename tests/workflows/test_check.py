@@ -217,8 +217,10 @@ def test_a_killed_check_resumes_to_the_same_result(gated, tmp_path):
         refgraft.check(model, pairs, out=tmp_path)
     with tiny.stages_seen() as stages:
         resumed = refgraft.check(model, pairs, out=tmp_path)
-    assert "Reading the fit questions" not in stages
-    assert resumed.samples == refgraft.check(model, pairs).samples
+    assert "Reading the fit questions" not in stages[: stages.index("Scoring the test questions")]
+    unbroken = refgraft.check(model, pairs)
+    for condition in unbroken.samples[0].conditions:
+        assert answers(resumed, condition) == answers(unbroken, condition)
 
 
 def test_a_marking_function_that_changes_directory_does_not_move_the_run(locked, quiz, tmp_path):

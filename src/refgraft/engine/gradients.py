@@ -74,9 +74,8 @@ def gap_in_gradients(module: Any, blocks: Sequence[nn.Module], device: torch.dev
             if not (gaps or has_offloaded_blocks(module)):
                 torch.autograd.grad(hidden_of(ends[-1]).float().sum(), ends[0])
         except (RuntimeError, NotImplementedError) as error:
-            if is_out_of_memory(error):
-                raise
-            gaps.append(f"its blocks ({first_line(error)})")
+            if not is_out_of_memory(error):  # a real pass has its own advice for that
+                gaps.append(f"its blocks ({first_line(error)})")
     return next(iter(gaps), None)
 
 

@@ -194,10 +194,10 @@ class _Cached:
             resume = Resume(layer, self.residuals[layer][self._owners][None])
         cache = copy.copy(self._cache)  # a pass rebinds each layer's tensors to longer ones
         cache.layers = [copy.copy(part) for part in cache.layers]
-        with torch.enable_grad(), model.logits_of_only(torch.tensor(options)) as columns:
+        with torch.enable_grad(), model.logits_of_only(torch.tensor(options)):
             hooks = [_adding(layer, shifts)]
             logits = model.run(self._copies, hooks, resume, gradients=True, trim=False, cache=cache)
-            logits = logits[list(range(len(options))), columns.tolist()].float()
+            logits = logits[list(range(len(options))), options].float()
             (jacobian,) = torch.autograd.grad(logits.sum(), shifts)
         return logits.detach().cpu(), jacobian
 

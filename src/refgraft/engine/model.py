@@ -240,8 +240,8 @@ class Model:
         with self.borrowed() as module:
             return gap_in_gradients(module, self._blocks, self.device)
 
-    def logits_of_only(self, tokens: Tensor) -> AbstractContextManager[Tensor]:
-        """Inside it, a pass may give only these tokens' logits. Yields their columns."""
+    def logits_of_only(self, tokens: Tensor) -> AbstractContextManager[None]:
+        """Inside it, only these tokens' logits are right."""
         return shortcuts.head_of_only(self._head, tokens)
 
     def exit_logits(self, hidden: Tensor) -> Tensor:

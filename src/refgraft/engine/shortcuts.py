@@ -5,7 +5,7 @@ layers, and tile attention, because its kernel scores every pair of tokens befor
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,17 +72,20 @@ def head_input(head: nn.Module, choose: Callable[[Tensor], Tensor]) -> Iterator[
         yield
 
 
-@contextmanager
-def head_of_only(head: nn.Module, tokens: Tensor) -> Iterator[Tensor]:
-    """Have a plain head work out these tokens' logits alone, in float32. Yields their columns."""
+def head_of_only(head: nn.Module, tokens: Tensor) -> AbstractContextManager[None]:
+    """Have a plain head work out these tokens' logits alone, in float32. The others are 0."""
     if type(head) is not nn.Linear or "forward" in vars(head):  # adapted, or offloaded
-        yield tokens
-        return
-    distinct, columns = tokens.unique(return_inverse=True)
-    weight = head.weight.detach()[distinct].float()
-    bias = None if head.bias is None else head.bias.detach()[distinct].float()
-    with replaced_forward(head, lambda rows: nn.functional.linear(rows.float(), weight, bias)):
-        yield columns
+        return nullcontext()
+    columns = tokens.unique().to(head.weight.device)
+    weight = head.weight.detach()[columns].float()
+    bias = None if head.bias is None else head.bias.detach()[columns].float()
+
+    def forward(rows: Tensor) -> Tensor:
+        logits = nn.functional.linear(rows.float(), weight, bias)
+        whole = logits.new_zeros(*logits.shape[:-1], len(head.weight))
+        return whole.index_copy_(-1, columns, logits)
+
+    return replaced_forward(head, forward)
 
 
 @contextmanager

@@ -86,8 +86,8 @@ def early_exits(
 
 def _likeliest(model: Model, hidden: Tensor, tokens: Tensor) -> Tensor:
     """For each row of `hidden`, which of that row of `tokens` has the highest logit."""
-    with model.logits_of_only(tokens) as columns:
-        parts = [given.float().cpu() for _, given in _logits_in_parts(model, hidden, columns)]
+    with model.logits_of_only(tokens):
+        parts = [given.float().cpu() for _, given in _logits_in_parts(model, hidden, tokens)]
     logits = torch.cat(parts)
     return logits.argmax(1).masked_fill(logits.isnan().any(1), NO_ANSWER)
 

@@ -12,7 +12,7 @@ from refgraft.runs.check_plan import FoldedEvaluation
 from refgraft.workflows.eliciting import SWAPPING
 
 # Of many questions, the control first asks this many clusters, or this share if that is more.
-LEAST_ASKED, _SHARE_ASKED = 250, 0.25
+LEAST_ASKED, _SHARE_ASKED = 100, 0.25
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _sample_of(folded: FoldedEvaluation, rows: list[int], seed: int) -> list[int
     clusters = sorted(set(folded.clusters.values()))
     count = max(LEAST_ASKED, round(_SHARE_ASKED * len(clusters)))
     has_subjects = len({folded.evaluation.items[row].subject for row in rows}) > 1
-    if has_subjects or len(rows) < len(folded.tested) or count >= len(clusters):
+    if has_subjects or len(rows) < len(folded.tested) or 1.5 * count > len(clusters):
         return rows
     chosen = set(random.Random(seed).sample(clusters, count))
     return [row for row in rows if folded.clusters[row] in chosen]

@@ -1,0 +1,87 @@
+"""A check does only the work that can change its result."""
+
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+
+import refgraft
+from refgraft import Pair
+from refgraft.data.listings import Swap
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.replies import ReplyGenerator
+from refgraft.options.settings import Decoding
+from refgraft.results.check_verdict import may_have_left_something
+from refgraft.results.evidence import signs_of
+from refgraft.results.lift import at_least
+from tests import tiny
+from tests.results.test_check_verdict import findings
+from tests.workflows.test_check import ONE_FOLD
+
+pytestmark = pytest.mark.usefixtures("no_drawing")
+LATE_GATE = {"reproduced": 0.25, "early_exit": 0.75, "last_block": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "goes_on"),
+    [
+        ({"reproduced": 0.6, "elicited": 0.62, "recognised": 0.7}, False),
+        ({"reproduced": 0.6, "elicited": 0.62, "recognised": 0.85}, True),
+        ({"reproduced": 0.45, "elicited": 0.65, "recognised": 0.55}, True),
+        ({"reproduced": 0.45, "elicited": 0.99}, False),
+        ({"reproduced": 0.25, "elicited": 0.25}, True),
+        (LATE_GATE | {"elicited": 0.73, "recognised": 0.74}, False),
+        (LATE_GATE | {"elicited": 0.73, "recognised": 0.85}, True),
+        (LATE_GATE | {"elicited": 0.6, "recognised": 0.6}, True),
+    ],
+)
+def test_it_goes_on_to_every_position_only_if_something_may_be_left(accuracies, goes_on):
+    table = findings(**accuracies)
+    assert may_have_left_something(table, signs_of(table, None, False)) == goes_on
+
+
+def test_the_bound_pays_for_a_second_graft():
+    one, two = (
+        findings(reproduced=0.3, elicited=0.7, **more) for more in ({}, {"other_graft": 0.6})
+    )
+    assert at_least(two) < at_least(one)
+
+
+def test_the_better_of_the_two_grafts_is_reported(locked):
+    usual, direct = (
+        refgraft.check(locked, ONE_FOLD, every_position=flag) for flag in (False, True)
+    )
+    assert usual.result.elicitation.other_graft < usual.result.fitted_score
+    assert (direct.result.elicitation.other_graft, direct.graft.is_reply_side) == (None, False)
+    assert usual.result.fitted_score == direct.result.fitted_score
+
+
+def test_a_reply_side_graft_that_is_enough_ends_the_check(locked, monkeypatch, tmp_path):
+    monkeypatch.setattr("refgraft.methods.references.tuning.STEPS", 48)
+    with tiny.stages_seen() as stages:
+        result = refgraft.check(locked, ONE_FOLD, out=tmp_path).result
+    assert (result.verdict, stages.count("Fitting a graft")) == ("understated", 1)
+    assert refgraft.Graft.load(tmp_path).is_reply_side
+    assert "last five tokens" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_a_control_on_a_sample_gives_about_the_same_bound(locked, monkeypatch):
+    pairs = [*ONE_FOLD[:24], *(replace(p, split="test") for p in tiny.pairs(76, start=924))]
+    whole = refgraft.check(locked, pairs, every_position=True)
+    monkeypatch.setattr("refgraft.workflows.check_controls.LEAST_ASKED", 38)
+    sampled = refgraft.check(locked, pairs, every_position=True)
+    asked = [fmean("elicited_swapped" in s.conditions for s in c.samples) for c in (whole, sampled)]
+    assert (asked, sampled.result.warnings) == ([1, 0.5], whole.result.warnings)
+    assert sampled.result.at_least == pytest.approx(whole.result.at_least, abs=0.03)
+
+
+def test_an_open_questions_control_is_its_donors_reply(speaking):
+    model = refgraft.load(speaking)
+    pairs = [
+        Pair(p.honest, None, (), completion="ABCD"[n // 2]) for n, p in enumerate(tiny.pairs(4))
+    ]
+    evaluator = DirectEvaluator(model, pairs, ReplyGenerator(Decoding(max_new_tokens=1)))
+    swapper = evaluator.swapping({row: Swap((row - 1) % 4, (), "", True) for row in range(4)})
+    known = swapper.from_donors(dict(enumerate(evaluator.answers(range(4)))))
+    assert list(known.values()) == swapper.answers(range(4))
+    assert {answer.correct for answer in known.values()} == {True, False}
