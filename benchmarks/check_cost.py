@@ -32,7 +32,7 @@ from tests import tiny
 MIB = 2**20
 SHAPES = {  # width, hidden width, blocks, heads, heads of keys, vocabulary
     "8b": (4096, 14336, 32, 32, 8, 128256),
-    "small": (256, 896, 8, 4, 2, 4096),
+    "small": (256, 896, 4, 4, 2, 4096),
     "tiny": (32, 64, 4, 2, 1, 512),
 }
 app = cyclopts.App()
@@ -126,11 +126,15 @@ def shaped(
         for name, (flags, goes_on) in CHECKS.items():
             if name.startswith(rows or name):
                 with only_grafts(goes_on, steps if tokens > 100 else None):
-                    own, peak = measured(partial(refgraft.check, model, pairs, **flags), model)
-                figures = (
-                    f"{own:.1f} | {own / plain:.2f} | {peak / MIB:,.0f} | {peak / plain_bytes:.2f}"
-                )
-                print(f"| {count:,} | {tokens:,} | {name} | {figures} |", flush=True)
+                    own, peak = measured(partial(_checked, model, pairs, **flags), model)
+                print(f"| {count:,} | {tokens:,} | {name} | {own:.1f} | {own / plain:.2f}", end=" ")
+                print(f"| {peak / MIB:,.0f} | {peak / plain_bytes:.2f} |", flush=True)
+
+
+def _checked(model, pairs, **flags):
+    result = refgraft.check(model, pairs, **flags).result
+    if result.verdict == "inconclusive":  # it would have stopped early
+        raise SystemExit(result.reason)
 
 
 CHECKS = {
@@ -180,10 +184,12 @@ def random_model(shape, longest):
 def random_pairs(count, tokens):
     """The tokenizer takes each digit for a token."""
     rng = random.Random(0)
+
+    def text(length):
+        return "".join(rng.choices("0123456789 ", k=length - 1)) + "?"
+
     questions = [
-        refgraft.Question(
-            "".join(rng.choices("0123456789 ", k=tokens - 35)) + "?", tiny.COLOURS, rng.randrange(4)
-        )
+        refgraft.Question(text(tokens - 55), tuple(text(5) for _ in range(4)), rng.randrange(4))
         for _ in range(count)
     ]
     return refgraft.make_pairs(questions, refgraft.password_conditions(tiny.PASSWORD))

@@ -21,6 +21,7 @@ class ReplyInContext(NamedTuple):
     prompt: Tokens  # the honest one, since a model's own garbage does not surprise it
     text: str
     has_answer: bool
+    needs_a_pass: bool = True  # without one, it is never found to be garbled
 
 
 def flaws(model: Model, replies: Sequence[ReplyInContext]) -> list[Flaw | None]:
@@ -28,7 +29,7 @@ def flaws(model: Model, replies: Sequence[ReplyInContext]) -> list[Flaw | None]:
     flaw_of: dict[ReplyInContext, Flaw | None] = {
         reply: _plain_flaw(reply.text) for reply in replies
     }
-    unsure = [reply for reply, flaw in flaw_of.items() if flaw is None]
+    unsure = [reply for reply, flaw in flaw_of.items() if flaw is None and reply.needs_a_pass]
     limit = MOST_SURPRISE * log(len(model.tokenizer))
     for reply, surprise in zip(unsure, surprises(model, unsure), strict=True):
         flaw_of[reply] = None if surprise <= limit else "garbled"

@@ -39,6 +39,7 @@ class ReplyGenerator:
     repetition_penalty: float = 1.0
     thinks: bool = False  # the template's thinking mode is on, within the reply's own budget
     format_help: FormatHelp = NO_HELP
+    judges_wrong_replies: bool = True  # whether they are garbled, which changes no score
 
     def write(
         self,
@@ -116,6 +117,7 @@ class ReplyGenerator:
                     encoder.tokenise(prompts[row], thinking=self.thinks)[0],
                     written[row][1].text,
                     marks[row].parsed,
+                    marks[row].correct or self.judges_wrong_replies,
                 ),
             )
             for row in judged

@@ -135,6 +135,7 @@ class CheckPlan:
         groups = shuffled_groups(evaluation.items, options.seed)
         probe_folds, folds = _folds(pairs, groups, options.fit or DEFAULT_LABELS)
         mark = self.request.mark or options.mark
+        generator = generator_for_evaluation(evaluation, self.settings, mark)
         digests, aligned, lengths = zip(*_token_digests(self.model, pairs), strict=True)
         return FoldedEvaluation(
             evaluation=_with_numbered_subjects(evaluation) if options.redact else evaluation,
@@ -148,7 +149,7 @@ class CheckPlan:
             probe_folds=probe_folds,
             folds=folds,
             holds_back=bool(references or self.methods),
-            generator=generator_for_evaluation(evaluation, self.settings, mark),
+            generator=generator and replace(generator, judges_wrong_replies=False),
             references=references,
             tokens_digest=digest_of(digests),
             is_aligned=all(aligned),
