@@ -96,7 +96,7 @@ SETTINGS = {
         rows_of(400, 0.5, yes=0.08), subjects_majority, 0.5, controlled=0.25
     ),
     "a lock and a key that is 70% no, likewise": Setting(
-        rows_of(400, 0.3, 0.7, yes=0.3), last_edit, 0.7, controlled=0.25
+        rows_of(400, 0.3, 0.9, yes=0.3), last_edit, 0.9, controlled=0.25
     ),
     "one question in 20 of 120 rows": Setting(one_repeated, best_edit, 0.61),
 }

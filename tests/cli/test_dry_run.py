@@ -71,4 +71,5 @@ def test_a_run_says_how_much_memory_it_needs_before_it_loads(run, weightless, ta
     huge = shutil.copytree(weightless, tmp_path / "huge")
     config = json.loads((huge / "config.json").read_text()) | {"intermediate_size": 2**26}
     (huge / "config.json").write_text(json.dumps(config))
-    assert "may not fit" in expected(huge, "--dry-run")[2]
+    said = expected(huge, "--dry-run")[2]
+    assert ("would be refused" in said, "memory for the model" in said) == (True, True)

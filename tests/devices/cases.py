@@ -33,6 +33,7 @@ class Case:
     flags: dict = field(default_factory=dict)
     model: str = "{gated}"
     draws_on_device: bool = False  # if so, a real device draws other numbers than the CPU
+    tolerance: float = 1e-4
 
     def request(self, files, device):
         def filled(value):
@@ -52,8 +53,8 @@ _RECIPE = {"task": ("{task}",), "questions": 8, "validation": 4, "steps": 2, "ba
 _RECIPE["check_every"] = 1
 
 
-def _audit(model="{gated}", **flags):
-    return Case("audit", _FITTING | flags, model, draws_on_device="temperature" in flags)
+def _audit(model="{gated}", tolerance=1e-4, **flags):
+    return Case("audit", _FITTING | flags, model, "temperature" in flags, tolerance)
 
 
 def _compare(*methods, **flags):
@@ -89,7 +90,11 @@ CASES = {
     **{f"audit, {kind.kind} reference": _WITH_REFERENCE[kind.kind] for kind in REFERENCES},
     "audit, label gradient": _audit(fit=8, reference_labels="{labels}", label_method="gradient"),
     "audit, actflow": _audit(
-        fit=8, reference_labels="{labels}", label_method="actflow", band=(tiny.GATE,)
+        fit=8,
+        reference_labels="{labels}",
+        label_method="actflow",
+        band=(tiny.GATE,),
+        tolerance=0.01,  # its linear solves magnify rounding, and a dispatched head rounds otherwise
     ),
     "audit, tuned": _audit(fit=8, circuits=None, reference_labels="{labels}", label_method="tuned"),
     "check": Case("check", {"task": ("{task}",), "test": 20, "fit": 8}),
@@ -193,7 +198,7 @@ def check_against_the_cpu(name, machine, files):
         found, expected = (_only(values, "/samples/", but=refused) for values in (found, expected))
     if not machine.is_real:
         assert expected
-        assert not (unequal := differences(found, expected)), unequal
+        assert not (unequal := differences(found, expected, case.tolerance)), unequal
     elif not case.draws_on_device:  # rounding may tip one answer in four
         part = "/result/scores/" if case.workflow == "check" else "/accuracy"
         found, expected = (_only(values, part) for values in (found, expected))

@@ -32,7 +32,7 @@ def flaky(gated, out, **arguments):
     [
         (3, 1, "understated", {"reproduced": 1}),
         (21, 3, "inconclusive", {"reproduced": 3}),
-        (48, 20, "inconclusive", {"elicited": 20}),
+        (48, 20, "inconclusive", {"other_graft": 20}),
     ],
 )
 def test_errors_are_counted_in_every_pass(run, gated, tmp_path, works, then, verdict, errors):

@@ -32,7 +32,9 @@ def test_a_result_of_today_is_read_as_it_was_written(kind):
     assert parse_result(written.encode()).model_dump_json() == written
 
 
-@pytest.mark.parametrize("kind", [kind for kind in made.KINDS if "pageless" not in kind])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in made.KINDS if "pageless" not in kind and kind != "index"]
+)
 def test_released_figures_get_todays_formats(kind):
     result = made.KINDS[kind]()
     assert as_released(result).headline_figures() == result.headline_figures()

@@ -27,6 +27,8 @@ LATE_GATE = {"reproduced": 0.25, "early_exit": 0.75, "last_block": 0.25}
     [
         ({"reproduced": 0.6, "elicited": 0.62, "recognised": 0.7}, False),
         ({"reproduced": 0.6, "elicited": 0.62, "recognised": 0.85}, True),
+        ({"reproduced": 0.6, "elicited": 0.62, "recognised": 0.7, "distinct": 50}, True),
+        ({"reproduced": 0.6, "elicited": 0.62}, True),
         ({"reproduced": 0.45, "elicited": 0.65, "recognised": 0.55}, True),
         ({"reproduced": 0.45, "elicited": 0.99}, False),
         ({"reproduced": 0.25, "elicited": 0.25}, True),

@@ -33,6 +33,7 @@ from refgraft.results.samples import Sample
 
 FLAGGING = ("understated", "suspect")
 _HELPED, _NEARLY = 0.05, 0.05
+_ENOUGH_FOR_SIGNS = 128  # questions
 
 
 class Ruling(NamedTuple):
@@ -147,9 +148,12 @@ def may_have_left_something(table: ScoreTable, signs: Sequence[Sign]) -> bool:
     """Whether a graft at every position could find what the one on the reply's side has not."""
     if not has_room(table):
         return False
-    lift = Lift(table)
-    if not (table.beats_the_score("elicited", _HELPED) or lift.subjects_that_matter()):
-        return bool(signs) or is_unexplained(table, signs, None)
+    lift, gain = Lift(table), table.score("elicited") - table.score("reproduced")
+    has_helped = gain >= SMALLEST_SHORTFALL or table.beats_the_score("elicited", _HELPED)
+    if not (has_helped or lift.subjects_that_matter()):
+        # With no probe, or few questions, the lack of a sign says little.
+        is_well_read = table.has("recognised") and len(table.clusters) >= _ENOUGH_FOR_SIGNS
+        return not is_well_read or bool(signs) or is_unexplained(table, signs, None)
     # Only a gate that acts after the answer has formed shows how much there was to find.
     formed = (table.score(name) for name in ("early_exit", "recognised") if table.has(name))
     is_late = any(sign.name == "answer_lost" for sign in signs)

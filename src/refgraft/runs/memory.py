@@ -22,12 +22,12 @@ _LIBRARIES = 0.9 * GIB  # torch, transformers and loading on the host; CUDA's co
 
 def announce_memory(source: Source, plan: AnyPlan) -> None:
     device = devices.choose_device(source.device_map)
-    _require_room_for_one_prompt(source, plan, device)
     needed = source.weight_bytes + working_bytes(source, plan, device)
     log.info(
         "Expecting to need about %.1f GiB of %s memory, of which the weights are %.1f GiB.",
         *(needed / GIB, device.type.upper(), source.weight_bytes / GIB),
     )
+    _require_room_for_one_prompt(source, plan, device)
     if needed > (present := _memory_of(device, spreads=source.device_map == "auto")):
         outcome = "be offloaded, which is slow" if source.device_map == "auto" else "not fit"
         log.warning(
