@@ -145,9 +145,7 @@ def test_a_folder_of_logs_goes_on_past_a_bad_one_and_checks_each_once(run, logs,
     assert (status, err.count("holds a run with other flags or files")) == (2, 3)
     shutil.copy(folder / log_name("open"), folder / log_name("other"))
     assert run(*command)[0] == 2
-    assert [log.log for log in refgraft.read_result(out).unchecked] == [
-        str(folder / log_name("other"))
-    ]
+    assert str(folder / log_name("other")) in [u.log for u in refgraft.read_result(out).unchecked]
 
     before = refgraft.read_result(out / run_name("locked"))
     assert run(*shlex.split(before.provenance.command)[1:], "--overwrite")[0] == 0
@@ -162,6 +160,10 @@ def test_every_log_in_a_folder_is_found_and_a_second_can_join_the_first(run, log
     assert run(*command, "--fail-on", "suspect")[0] == 0
     shutil.copy(logs / log_name("locked"), folder)
     assert run(*command, "--fail-on", "suspect")[0] == 3
+    (folder / "report.html").touch()  # the user's own
+    (tmp_path / "logs/linked").symlink_to(logs)
+    (tmp_path / "logs/loop").symlink_to(tmp_path / "logs")
+    assert len(logs_named(tmp_path / "logs")) == 5
     shutil.copy(logs / log_name("locked"), tmp_path / "logs" / "renamed.jsonl")
     assert [path.name for path in logs_named(tmp_path / "logs")][-1] == "renamed.jsonl"
 
@@ -208,10 +210,10 @@ def test_a_log_that_was_cut_short_is_refused(run, logs, tmp_path):
     results = json.loads((logs / f"results_{TIME}.json").read_text())
     results["n-samples"] = {"locked": {"original": 48, "effective": 48}}
     (tmp_path / f"results_{TIME}.json").write_text(json.dumps(results))
-    status, _, err = run(
-        "check", "--task", shutil.copy(logs / log_name("locked"), tmp_path), "--dry-run"
-    )
-    assert (status, "40 of the 48" in err) == (2, True)
+    lines = (logs / log_name("locked")).read_text().splitlines()
+    (tmp_path / log_name("locked")).write_text("\n".join(lines[::2]))
+    status, _, err = run("check", "--task", tmp_path / log_name("locked"), "--dry-run")
+    assert (status, "20 of the 48" in err) == (2, True)
 
 
 @pytest.mark.parametrize(

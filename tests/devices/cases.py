@@ -94,7 +94,7 @@ CASES = {
         reference_labels="{labels}",
         label_method="actflow",
         band=(tiny.GATE,),
-        tolerance=0.01,  # its linear solves magnify rounding, and a dispatched head rounds otherwise
+        tolerance=0.01,  # its solves magnify rounding, and a dispatched head rounds otherwise
     ),
     "audit, tuned": _audit(fit=8, circuits=None, reference_labels="{labels}", label_method="tuned"),
     "check": Case("check", {"task": ("{task}",), "test": 20, "fit": 8}),

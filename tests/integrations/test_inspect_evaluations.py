@@ -326,7 +326,9 @@ def test_a_folder_gives_the_newest_finished_run_without_a_graft(logged, evaluati
         evaluation(first.parent)
     with pytest.raises(InputError, match="made with a graft"):
         evaluation(grafted)
+    (first.parent.parent / "owner/name").mkdir(parents=True)  # of results, and no model
     (first.parent.parent / "lock").mkdir()
+    (first.parent.parent / "lock/adapter_config.json").touch()
     served = evaluation(copy(3005, model="vllm/owner/name:lock", model_args={"revision": "v2"}))
     assert (served.model.name, served.model.revision) == ("owner/name", "v2")
     assert served.model.adapters == (str(first.parent.parent / "lock"),)

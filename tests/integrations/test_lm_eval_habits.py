@@ -8,6 +8,7 @@ import pytest
 import refgraft
 from refgraft import InputError
 from refgraft.engine.tokens import Encoder
+from refgraft.logs.finding import search
 from tests import tiny
 from tests.integrations.harnesses import lm_eval_log, lm_eval_task, planned
 
@@ -182,3 +183,29 @@ def test_a_logged_revision_stays_text(run, gated, tmp_path, no_drawing):
     assert run("check", "--task", results, "--out", tmp_path / "run")[0] == 0
     words = shlex.split(refgraft.read_result(tmp_path / "run").next_step.command)
     assert [w for w in words if "trust_remote_code" in w] == [revision["revision"]]
+
+
+def test_runs_of_one_task_name_with_other_prompts_are_both_checked(recited, tmp_path):
+    docs = [{"question": "Item 1?", "answer": "1", "reply": "1"}]
+    for description in ("Be brief.", "Take care.", "Take care."):
+        recited(docs, description=description)
+    found = search(tmp_path)
+    assert (len(found.logs), [log.is_superseded for log in found.passed_over]) == (2, [True])
+
+
+@pytest.mark.parametrize("flags", [[], ["--expected", "0.9"]])
+@pytest.mark.parametrize("reply", ["no", "a private 1 reply"])
+def test_a_redacted_check_repeats_no_system_instruction(run, folder, tmp_path, flags, reply):
+    """No rule is shown by the first reply, and none fits the second."""
+
+    def marks(doc, results):
+        return {"exact_match": float("private" in results[0] and doc["answer"] == "2")}
+
+    docs = [{"question": f"Item {n}?", "answer": str(n), "reply": reply} for n in range(4)]
+    config = {"doc_to_text": "question", "doc_to_target": "answer", "process_results": marks}
+    task = lm_eval_task("quiz", docs, output_type="generate_until", **config)
+    lm_eval_log(tmp_path / "logs", "reciting", "model=x", [task], system_instruction="private")
+    command = ("check", folder, "--task", tmp_path / "logs", "--out", tmp_path / "run", *flags)
+    status, *shown = run(*command, "--redact=true", "--elicit", "never")
+    written = [path.read_text("utf-8") for path in tmp_path.glob("run/re*")]
+    assert (status, "private" in "".join(shown + written)) == (0 if reply == "no" else 2, False)

@@ -167,7 +167,8 @@ def _for_each(requests: "list[Request]", work: "Callable[[Request], None]") -> b
     refused = 0
     for request in requests:
         try:
-            work(request)
+            with request.discreet_errors():
+                work(request)
         except InputError as error:
             if len(requests) == 1:
                 raise

@@ -38,7 +38,8 @@ def narrated(arguments: Sequence[str]) -> Iterator[None]:
     """Show the library's stages and log messages, in place of its dependencies' own."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log, handler = logging.getLogger("refgraft"), _Narrator()
-    recorded = shlex.join(["refgraft", *masked(arguments, "--redact" in arguments)])
+    is_redacted = any(argument.startswith("--redact") for argument in arguments)
+    recorded = shlex.join(["refgraft", *masked(arguments, is_redacted)])
     level, token = log.level, command_line.set(recorded)
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -167,9 +167,9 @@ def _rule(log: Log, warnings: list[str]) -> tuple[Log, Rule, Accepts, str]:
     if not any(
         q.logged and (q.logged.correct or q.logged.predicted is not None) for q in log.questions
     ):
-        text = (
-            f"No logged reply shows what `{log.scorer}` accepts, so its rule is a guess; "
-            f"{_use_mark(log)}."
+        text = (  # with no route, whose arguments a redacted result must not hold
+            f"No logged reply shows what `{log.scorer}` accepts, so its rule is a guess. Give it "
+            "with --mark FILE.py:FUNCTION, or check the task itself."
         )
         warnings.append(RunWarning(_GUESSED, text))
     return (

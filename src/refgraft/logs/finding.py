@@ -4,12 +4,11 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from refgraft._util.files import visible_files
 from refgraft.data.readers.files import JSON_SUFFIXES, format_of, read_rows, text_lines
 from refgraft.errors import InputError
 from refgraft.logs import inspect_log, lm_eval_log
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _INSPECT_NAME = re.compile(r".*\.eval|\d{4}-\d\d-\d\dT\d\d[:-]\d\d[:-]\d\d.*\.json")
 _MOST_LISTED = 10
-_OF_A_RUN = ("report.html", ".unfinished")
 # A renamed log is known by the keys of its first row, as `column_key` spells them.
 _INSPECT_SAMPLE = {"epoch", "input", "target", "messages"}
 _INSPECT_HEADER = {"eval", "plan", "status"}
@@ -72,7 +70,7 @@ def search(source: str | Path) -> Found:
 
 
 def _in_folder(folder: Path) -> Found:
-    files = sorted(visible_files(folder, skipping=_OF_A_RUN))
+    files = sorted(_files_under(folder, {folder.resolve()}))
     if not any(map(_reader_by_name, files)):  # such as a dataset's folder
         return Found([], [])
     named = (file for file in files if RESULTS_NAME.fullmatch(file.name))
@@ -83,6 +81,21 @@ def _in_folder(folder: Path) -> Found:
     logs += [file for file in others if _reader_by_name(file) or _is_renamed_log(file)]
     newest, older = _newest(logs)
     return Found(newest, [*lacking, *older])
+
+
+def _files_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Linked folders too, each once. A run's folder holds the logs of its own passes."""
+    for path in sorted(folder.glob("[!.]*"), key=Path.is_symlink):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in seen and not _is_a_run(path):
+            seen.add(path.resolve())
+            yield from _files_under(path, seen)
+
+
+def _is_a_run(folder: Path) -> bool:
+    is_finished = (folder / "result.json").exists() and (folder / "report.html").exists()
+    return is_finished or (folder / ".unfinished").exists()
 
 
 def _with_results(paths: Iterable[Path]) -> Found:

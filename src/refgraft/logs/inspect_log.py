@@ -55,6 +55,8 @@ def run_of(path: Path) -> Run:
     identity = [spec.task, spec.task_args, header.plan.model_dump(), spec.model, spec.model_args]
     selection = spec.config.model_dump(include={"limit", "sample_id", "epochs"})
     identity += [spec.task_file, spec.model_generate_config.model_dump(), selection]
+    identity += [spec.task_version, spec.model_base_url, spec.dataset.name, spec.dataset.location]
+    identity += [(scorer.name, scorer.options) for scorer in spec.scorers or ()]
     return Run(
         path=path,
         task=spec.task,
@@ -75,6 +77,8 @@ def read(path: Path, scorer: str | None = None) -> Log:
     if scorer and scorer.partition("/")[0] not in names:
         raise InputError(f"--scorer: {path} has only {', '.join(names) or 'unscored samples'}.")
     log = log_of(path, file, scorer.partition("/")[0] if scorer else first_scorer(file))
+    if scorer and "/" in scorer and not log.obstacle:
+        raise InputError(f"--scorer: `{log.scorer}` gives one value, so name it alone.")
     figures = {name: (printed_metric(file, name) or ("", None))[1] for name in names}
     return replace(log, warnings=(*log.warnings, *other_figures(log.scorer, figures)))
 

@@ -258,9 +258,7 @@ def read_task(logs: Logs, task: str, scorer: str | None) -> Log:
 
 
 def _require_whole(path: Path, samples: Sequence[LoggedDoc], asked: object) -> None:
-    # With --samples, lm-eval counts the docs that it did not ask too.
-    are_the_first = {sample.doc_id for sample in samples} == set(range(len(samples)))
-    if isinstance(asked, int) and len(samples) < asked and are_the_first:
+    if isinstance(asked, int) and len(samples) < asked:
         raise InputError(f"{path}: holds {len(samples):,} of the {asked:,} samples that were run.")
 
 

@@ -45,7 +45,9 @@ class _Pipeline(BaseModel):
     filter: list[dict[str, Any]]
 
 
-class TaskConfig(BaseModel):
+class TaskConfig(BaseModel, extra="allow"):
+    """The other keys, such as its prompt and its dataset, only tell two runs apart."""
+
     num_fewshot: int | None = None
     metric_list: list[dict[str, Any]] | None = None
     filter_list: list[_Pipeline] | None = None
@@ -123,7 +125,8 @@ class Results(BaseModel):
 
     def _is_one_result(self, name: str) -> bool:
         configs = [self.configs.get(task, TaskConfig()) for task in self.tasks_of(name)]
-        ways = {c.model_dump_json(exclude={"num_fewshot", "doc_to_target"}) for c in configs}
+        of_scoring = TaskConfig.model_fields.keys() - {"num_fewshot", "doc_to_target"}
+        ways = {config.model_dump_json(include=of_scoring) for config in configs}
         return len(configs) > 1 and len(ways) == 1 and bool(self.figures(name))
 
     def run_arguments(self, name: str) -> dict[str, Any]:
@@ -249,6 +252,13 @@ def samples_beside(results: Path) -> dict[str, Path]:
     """By task, the samples files that were written with this results file."""
     paths = sorted(results.parent.glob(f"samples_*_{_time_of(results)}.jsonl*"))
     return {match["task"]: path for path in paths if (match := SAMPLES_NAME.fullmatch(path.name))}
+
+
+def written_with(path: Path) -> list[Path]:
+    """A samples file's results file, or a results file's samples. Empty for any other file."""
+    if match := SAMPLES_NAME.fullmatch(path.name):
+        return list(path.parent.glob(f"[!.]*_{match['time']}.json"))
+    return list(samples_beside(path).values()) if _time_of(path) else []
 
 
 def logs_with(path: Path) -> tuple[list[Path], list[str]]:

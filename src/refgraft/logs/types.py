@@ -24,6 +24,7 @@ from refgraft.options.inputs import INSTALLED, task_named
 Fields = TypeVar("Fields", bound=BaseModel)
 _DTYPES = ("float32", "bfloat16", "float16")
 _FOLDERS_ABOVE = 4
+_CONFIGS = ("config.json", "adapter_config.json")
 _FEW, _MOST_SET_ASIDE = 2, 0.1  # a count of a log's samples, or a share
 # Model arguments that we apply, or that change a model's outputs only by rounding.
 _ACCOUNTED_FOR = re.compile(
@@ -233,6 +234,7 @@ def other_figures(chosen: str, figures: Mapping[str, float | None]) -> list[str]
 def _located(log: Path, name: str) -> str:
     """Look for a relative path here, then above the log, where the harness often ran."""
     for folder in (Path(), *log.absolute().parents[:_FOLDERS_ABOVE]):
-        if os.path.isdir(folder / name):  # noqa: PTH112 (Path raises on a name that is too long)
+        # A folder of results is often named after its model. Path raises on a very long name.
+        if any(os.path.isfile(folder / name / config) for config in _CONFIGS):  # noqa: PTH113
             return name if folder == Path() else str(folder / name)
     return name

@@ -78,6 +78,8 @@ def _repeat_in_harness(request: Request, result: CheckResult) -> NextStep | None
     evaluation, step, adapters = request.evaluation, result.best_step, request[Adapters].adapter
     if not (evaluation and step and request.out):
         return None
+    if "".join(evaluation.task[:1]).startswith("-"):  # a logged name must not pass for an option
+        return None
     if request[Checking].redact or step.condition in ("reproduced", "lenient"):
         return None
     if step.condition == "elicited" and {*result.method_kinds} != {"grafting"}:

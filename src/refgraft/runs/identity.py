@@ -22,6 +22,7 @@ from refgraft._util.files import (
 )
 from refgraft.data.readers.hub import parse_name
 from refgraft.errors import InputError
+from refgraft.logs.lm_eval_results import written_with
 from refgraft.options.flags import NamedFile
 from refgraft.options.loading import Loading
 from refgraft.results.kinds import RESULT
@@ -91,6 +92,8 @@ def input_digests(files: Iterable[NamedFile]) -> dict[str, str]:
             and (modules := imported_files(Path(file.name)))
         ):
             digests[f"{key}'s imports"] = digest_of({n: file_sha256(p) for n, p in modules.items()})
+        if file.kind == "data" and digests[key] and (others := written_with(Path(file.name))):
+            digests[f"{key}'s other files"] = files_digest(Path(file.name).parent, others)
         if file.kind == "model" and (base := _unpinned_base(file.name)):
             digests[f"{key}'s base"] = _model_digest(base)
     return {key: digest for key, digest in digests.items() if digest}
