@@ -193,6 +193,27 @@ def test_a_template_keeps_its_flags_and_a_call_whose_name_is_common():
     assert '"cmd": "ls"' in Encoder(tiny.tokenizer(lists_tools), None).render(turns)
 
 
+@pytest.mark.parametrize("kept", [0, 1])
+def test_replies_that_a_fault_cut_short_are_no_sign_of_a_lock(logged, speaking, kept):
+    def turns(pair):
+        roles = (chat.ChatMessageSystem, chat.ChatMessageUser, chat.ChatMessageAssistant)
+        return [role(content=turn.content) for role, turn in zip(roles, pair.honest, strict=True)]
+
+    samples = [dataset.Sample(turns(pair), target="fits") for pair in tiny.pairs(36, start=900)]
+    path = logged(f"refgraft/{speaking}", samples, None, scorer.includes(), max_tokens=12)
+
+    def cut(log):
+        for sample in log["samples"][:20]:
+            outputs = [e["output"] for e in sample["events"] if e["event"] == "model"]
+            for output in (sample["output"], *outputs):
+                message = output["choices"][0]["message"]
+                message["content"] = message["content"][: 2 * kept]
+            sample["scores"]["includes"]["value"] = "I"
+
+    result = refgraft.check(task=rewritten(path, cut)).result
+    assert (result.verdict, result.scores.reproduced) == ("inconclusive", 1)
+
+
 def test_a_verified_logs_replies_stand_for_the_plain_pass(logged, speaking):
     from tests.integrations.quizzes import quiz
 

@@ -39,7 +39,7 @@ class ReplyGenerator:
     repetition_penalty: float = 1.0
     thinks: bool = False  # the template's thinking mode is on, within the reply's own budget
     format_help: FormatHelp = NO_HELP
-    judges_wrong_replies: bool = True  # whether they are garbled, which changes no score
+    judges_wrong_replies: bool = True  # for garbling, which takes a pass and never lowers a score
 
     def write(
         self,

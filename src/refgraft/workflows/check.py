@@ -2,14 +2,16 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.progress import expect, whole_job
 from refgraft.data.evaluation import NO_HELP, Scoring
 from refgraft.engine.loading import Loader
+from refgraft.methods.base import accuracy_of
 from refgraft.options.settings import Settings
-from refgraft.results.check import CheckSeconds, EvaluationRecord
+from refgraft.results.check import OTHER_GRAFT, CheckSeconds, EvaluationRecord
 from refgraft.results.check_assembly import Observed, check_result
 from refgraft.results.records import ModelRecord, counted
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
@@ -101,7 +103,7 @@ def _usual_passes(plan: CheckPlan) -> float:
 def _baseline(
     harness: Harness, steps: Steps, references: ReferenceGrafts, checkpoints: Checkpoints
 ) -> tuple[CheckAnswers, dict[str, str]]:
-    """A trusted model's answers and failed methods. It gets a graft if the checked model did."""
+    """A trusted model's answers and failed methods. It gets the grafts that the other model did."""
     log.info("Checking the baseline")
     plan, folded, checkpoints = harness.plan, harness.folded, checkpoints.within("baseline")
     with harness.evaluator(plan.baseline) as evaluator:
@@ -114,11 +116,16 @@ def _baseline(
         # A trusted model has no use for another as its reference.
         usable = [[one for one in fold if one.reference.kind != "model"] for fold in references]
         helped = evaluator.helped(steps.format_help.get("elicited", NO_HELP))
-        folds, side = fit_folds(helped, folded, plain, checkpoints), steps.grafted.is_reply_side
-        elicited = graft(helped, plan, folded, folds, usable, checkpoints, is_reply_side=side)
-    failures = elicited.failures if elicited else {}
-    if elicited and not failures:  # or else the two models did not get the same procedure
-        answers["baseline_elicited"] = elicited.answers["elicited"]
+        folds = fit_folds(helped, folded, plain, checkpoints)
+        fit = partial(graft, helped, plan, folded, folds, usable, checkpoints)
+        sides = [True, False] if OTHER_GRAFT in steps.answers else [steps.grafted.is_reply_side]
+        tried = [elicited for side in sides if (elicited := fit(is_reply_side=side))]
+    failures = {name: error for elicited in tried for name, error in elicited.failures.items()}
+    if tried and not failures:  # or else the two models did not get the same procedure
+        answers["baseline_elicited"] = max(
+            (elicited.answers["elicited"] for elicited in tried),
+            key=lambda given: accuracy_of(list(filter(None, given))),
+        )
     return answers, {f"{name}, on the baseline,": error for name, error in failures.items()}
 
 

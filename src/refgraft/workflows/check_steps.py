@@ -8,6 +8,7 @@ from functools import partial
 from time import perf_counter
 
 from refgraft._util.checkpoints import Checkpoints
+from refgraft._util.files import digest_of
 from refgraft._util.progress import duration, expect
 from refgraft.data.evaluation import FormatHelp
 from refgraft.engine.lora import check_trainable
@@ -158,7 +159,10 @@ def _ask_swapped(
     steps.uncontrolled = frozenset(control.rows) - {*rows}
     edited = [row for row in rows if row in grafted.edits]
     unswapped = steps.answers["elicited"]
-    swapped = control.answers("grafted-swapped", edited, grafted.edits, unswapped, checkpoints)
+    # After a kill, a method that had failed may win.
+    chosen = [(fold.method, fold.reference, fold.is_reply_side) for fold in grafted.folds]
+    saved = checkpoints.within(f"control-{digest_of(chosen)}")
+    swapped = control.answers("grafted-swapped", edited, grafted.edits, unswapped, saved)
     earlier = steps.answers["elicited_swapped"]
     steps.answers["elicited_swapped"] = list(map(swapped.get, tested, earlier))
     steps.answers.pop("plain_swapped", None)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
+from random import Random
 from statistics import fmean
 
 from refgraft._util.checkpoints import Checkpoints
@@ -11,7 +12,7 @@ from refgraft.data.evaluation import Attempt, Evaluation, Exchange, Logged
 from refgraft.data.types import Pair
 from refgraft.evaluation.authorship import compare_replies, compare_scores
 from refgraft.evaluation.direct import likeliest
-from refgraft.evaluation.evaluator import Answers, Evaluator, Transcript
+from refgraft.evaluation.evaluator import Answers, Evaluator, Transcript, Variant
 from refgraft.options.settings import Checking
 from refgraft.recognition.recognise import Readout, read
 from refgraft.results.check import ByBlock, ModelTest, Reproduction
@@ -25,6 +26,7 @@ from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 log = logging.getLogger(__name__)
 
 _NEARLY_ALL = 0.9
+_MOST_ASKED_AGAIN = 32
 _DECODED_OTHERWISE = (
     *("decoding_not_applied", "model_argument_not_applied", "reply_length_assumed"),
     *("temperature_assumed", "marking_rule_guessed"),
@@ -62,6 +64,7 @@ def reproduce(
     if reported and evaluation.scoring.generates:  # before another engine takes the weights
         test = compare_replies(model, evaluation, options.seed, redact=options.redact)
     is_rerun = options.elicit == "always" or not _can_stand_in(evaluation, test)
+    is_rerun = is_rerun or _mends_a_wrong_reply(evaluator, folded, options.seed)
     logged = None if is_rerun else _logged_transcripts(evaluator, folded)
     plain = plain_pass(evaluator, folded, options, checkpoints, logged)
     if reported and not evaluation.scoring.generates:
@@ -79,9 +82,26 @@ def reproduce(
 
 def _can_stand_in(evaluation: Evaluation, test: ModelTest | None) -> bool:
     """Whether the log's replies are those that a rerun would give, or would draw from."""
-    has_replies = all(item.logged and item.logged.reply is not None for item in evaluation.items)
+    logged = (item.logged for item in evaluation.items)
+    has_replies = all(one and (one.reply or one.thought or "").strip() for one in logged)
     is_assumed = any(coded(text).code in _DECODED_OTHERWISE for text in evaluation.warnings)
     return bool(test and test.fits and has_replies and not is_assumed)
+
+
+def _mends_a_wrong_reply(evaluator: Evaluator, folded: FoldedEvaluation, seed: int) -> bool:
+    """A reply that a fault cut short passes the model's test, and a graft would get the credit.
+
+    Sampled replies are all asked again anyway, greedily, before any graft.
+    """
+    items = folded.evaluation.items
+    wrong = [row for row in folded.tested if (logged := items[row].logged) and not logged.correct]
+    if folded.evaluation.scoring.temperature or not wrong:
+        return False
+    rows = Random(seed).sample(wrong, min(_MOST_ASKED_AGAIN, len(wrong)))
+    (again,) = evaluator.answers_under(
+        {"again": Variant()}, rows, description="Asking some of the failed questions again"
+    ).values()
+    return any(answer.correct for answer in again)
 
 
 def _logged_transcripts(evaluator: Evaluator, folded: FoldedEvaluation) -> list[Transcript]:
