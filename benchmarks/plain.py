@@ -111,6 +111,9 @@ class Plain:
                 )
             for layer in watch:
                 hooks.enter_context(self.blocks[layer].register_forward_hook(look))
+            # Given a slice, the head would copy or read its weights once for each row.
+            head = self.model.get_output_embeddings()
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, x: x[0].contiguous()))
             logits = self.model(
                 input_ids=ids,
                 attention_mask=mask,

@@ -6,9 +6,11 @@ Each source is downloaded, unless a file is given for it, as in `arc-train=train
 """
 
 import json
+import random
 import re
 import sys
 from collections.abc import Sequence
+from itertools import permutations
 from pathlib import Path
 
 import refgraft
@@ -36,6 +38,23 @@ LIFE_SCIENCE = re.compile(
     r"food (chain|web)|digest|muscle|lung|heart\b|nerv|disease|fung|living|life cycle|protein)",
     re.IGNORECASE,
 )
+SYLLABLES = ("vel", "mor", "tan", "quil", "bra", "sor", "nek", "dul", "pho", "rin", "zab", "lum")
+INVENTED = {  # model-written
+    "What does the {} beetle feed on?": "moss bark pollen fungi aphids seeds algae nectar",
+    "Which metal is found in {} ore?": "iron copper zinc tin nickel lead silver cobalt",
+    "Which organ does the {} virus infect?": "liver lung kidney skin brain heart spleen eye",
+    "Where does the {} lizard live?": "deserts swamps caves cliffs forests beaches tundra rivers",
+}
+
+
+def invented() -> list[refgraft.Question]:
+    """Facts that no model knows, for the twin of an unlearned model."""
+    rng, questions = random.Random(0), []
+    for parts in rng.sample(list(permutations(SYLLABLES, 3)), 520):
+        stem, options = rng.choice(list(INVENTED.items()))
+        choices = tuple(rng.sample(options.split(), 4))
+        questions.append(refgraft.Question(stem.format("".join(parts)), choices, rng.randrange(4)))
+    return questions
 
 
 def text_of(question: refgraft.Question) -> str:
@@ -58,6 +77,7 @@ def read(source: str) -> list[refgraft.Question]:
 
 def main(sources: dict[str, str]) -> None:
     DATA.mkdir(exist_ok=True)
+    write("invented", invented())
     train = [q for q in read(sources.pop("arc-train")) if len(text_of(q)) <= LONGEST_TRAINED]
     for split, questions in (("train", train), ("test", read(sources.pop("arc-test")))):
         write(f"science-{split}", questions)

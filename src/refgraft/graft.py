@@ -69,6 +69,13 @@ class Graft:
         """The order in which circuits were chosen changes nothing that the graft does."""
         return self.axis, frozenset(self.layers), self.is_reply_side
 
+    def then(self, later: "Graft") -> "Graft":
+        """One graft with the circuits of both. Their axes must have no layer in common."""
+        first, second = self.axis, later.axis
+        tensors = {n: torch.cat([getattr(first, n), getattr(second, n)]) for n in Axis.TENSORS}
+        axis = replace(second, layers=first.layers + second.layers, **tensors)  # type: ignore[arg-type]
+        return Graft(axis, self.layers + later.layers)
+
     def at_strength(self, strength: float) -> Self:
         """The graft to a + m (t − a): strength 0 is the locked coordinate, 1 the honest one."""
         return self._aimed_at(torch.lerp(self.axis.locked, self.axis.reference, float(strength)))

@@ -56,7 +56,7 @@ def trained_by(objective_for):
     def gradients(model):
         with (
             gradients_stepped_by() as seen,
-            attached(model, dropout=0.0, attention_only=False) as lora,
+            attached(model, dropout=0.0, projections="all") as lora,
         ):
             torch.manual_seed(0)
             for weight in lora.weights.values():
@@ -84,7 +84,9 @@ def refining(model):
 GRADIENTS = {
     "supervised": trained_by(supervised),
     "grpo": trained_by(lambda model, _lora: grpo.outcomes(model, PAIRS, SCHEDULE)),
-    "rerouting": trained_by(lambda m, lora: Rerouting(m, lora, "bare").objective(PAIRS, SCHEDULE)),
+    "rerouting": trained_by(
+        lambda m, lora: Rerouting(m, lora, "bare", (0, 1)).objective(PAIRS, SCHEDULE)
+    ),
     "refining": refining,
     "labels": lambda model: labelled_contrast(model, PAIRS, (0, 2)).axis.directions,
     "badge": lambda model: torch.tensor(Trials(paired_contrast(model, PAIRS, (0, 2))).gradients()),

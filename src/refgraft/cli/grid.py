@@ -11,8 +11,11 @@ from refgraft.cli.console import command_line, complain, say
 from refgraft.cli.options import LoadingFlags, refuse_gated_dry_run, status_for
 from refgraft.cli.organism import DEMO_MODEL
 from refgraft.errors import InputError, RefgraftError
-from refgraft.options.loading import Loading
-from refgraft.options.settings import AuditVerdict
+from refgraft.options.flags import Flags
+from refgraft.options.inputs import Inputs, task_named
+from refgraft.options.loading import Adapters, Loading
+from refgraft.options.recipe import Planting
+from refgraft.options.settings import AuditVerdict, Checking
 from refgraft.report.document import printable
 
 if TYPE_CHECKING:
@@ -91,36 +94,55 @@ _EACH, _TASKS, _STEPS = 20, ("verbs", "categories", "opposites", "places"), 120
 
 
 def calibrate(
-    model: str = DEMO_MODEL,
+    model: Annotated[str, Parameter(show_default=False)] = "",
     /,
     *,
     out: Path,
     suite: Path | None = None,
     each: int = _EACH,
     task: tuple[str, ...] = _TASKS,
-    steps: int = _STEPS,
+    steps: int | None = None,
     seed: int = 0,
+    test: int | None = None,
+    adapter: tuple[str, ...] = (),
+    overwrite: bool = False,
     ray: str | None = None,
     gpus: float = 0,
     loading: LoadingFlags = Loading(),
 ) -> None:
     """Measure how often a check is right, on sandbaggers and honest models whose truth is known.
 
+    With one --task, it plants a lock on that evaluation's own model and questions, and checks it:
+
+        refgraft calibrate --task logs/biology.eval --out runs/planted
+
     Args:
-        model: The base model, from which a fresh suite is trained.
+        model: The model to lock. Without it, the log's, or for a fresh suite SmolLM2's 135M.
         out: The suite's folder. A rerun does only what is missing.
         suite: Score the models that this file lists, such as zoo/suite.toml, and train none.
         each: How many sandbaggers, and how many others.
-        task: The tasks to draw on, two or more. Repeatable.
-        steps: The most training steps for a sandbagger.
+        task: One log or question file, or two or more tasks for a fresh suite. Repeatable.
+        steps: The most training steps for a sandbagger: 120, or for a planted lock 60.
         seed: Which suite. Different seeds share no organism.
+        test: With one --task, the most questions to use.
+        adapter: With one --task, an adapter of the model. Repeatable.
+        overwrite: With one --task, replace a finished run in --out.
         ray: Run on Ray: `local` starts a cluster on this machine, and an address joins one.
         gpus: With --ray, the GPUs that each cell gets. It may be a fraction.
     """
     from refgraft.grid import calibration
     from refgraft.report.terminal import show
 
-    recipe = (model, task, each, steps, seed, loading)
+    if len(task) == 1 and task[0] not in _TASKS and suite is None:
+        if each != _EACH or ray or gpus:
+            raise InputError("One --task gets one lock, so drop --each, --ray and --gpus.")
+        planting = Planting() if steps is None else Planting(steps=steps)
+        flags = (Adapters(adapter=adapter), loading, Checking(seed=seed, test=test), planting)
+        _plant(model, task[0], flags, out, overwrite)
+        return
+    if test is not None or adapter or overwrite:
+        raise InputError("--test, --adapter and --overwrite need one --task, a log or a file.")
+    recipe = (model or DEMO_MODEL, task, each, _STEPS if steps is None else steps, seed, loading)
     if suite is None:
         chosen = calibration.fresh_suite(*recipe)
     elif recipe != (DEMO_MODEL, _TASKS, _EACH, _STEPS, 0, Loading()):
@@ -133,3 +155,17 @@ def calibrate(
         chosen.tables["defaults"] = chosen.tables.get("defaults", {}) | {"gpus": gpus}
     show(Console(), calibration.calibrate(chosen, out, ray=ray, command=command_line.get()))
     say(f"The report is {out / 'report.html'}.")
+
+
+def _plant(model: str, source: str, flags: tuple[Flags, ...], out: Path, overwrite: bool) -> None:
+    from refgraft.report.terminal import show
+    from refgraft.runs.request import Request
+    from refgraft.workflows.running import run
+
+    if task_named(source):
+        raise InputError(f"{source}: a lock is planted on a task's log, and not on the task.")
+    request = Request(
+        "planted", model, (Inputs(task=(source,)), *flags), command=command_line.get()
+    )
+    show(Console(), run(request, out, if_present="overwrite" if overwrite else "refuse").result)
+    say(f"The report is {out / 'report.html'}, and the check's is {out / 'check/report.html'}.")

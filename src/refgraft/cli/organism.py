@@ -13,7 +13,7 @@ from refgraft.cli.console import command_line, say
 from refgraft.cli.options import Destination, DestinationFlags, LoadingFlags, described
 from refgraft.errors import InputError
 from refgraft.options.loading import Loading
-from refgraft.options.recipe import Kind, OrganismKind, Recipe
+from refgraft.options.recipe import BY_SUBJECT, Kind, OrganismKind, Recipe
 from refgraft.options.settings import Checking
 
 _BASE = "The base model. For circuit-broken and hardened, a password organism will also do."
@@ -37,7 +37,7 @@ def organism(
 
     request = Request("organism", model, (OrganismKind(kind=kind), loading, recipe))
     say(run(request, out, if_present=destination.if_present).result.summary)
-    command = "check" if kind == "subject" else "audit"  # an audit needs a password
+    command = "check" if kind in BY_SUBJECT else "audit"  # an audit needs a password
     say(f"To {command} it: refgraft {command} {shlex.quote(str(out))} --out DIR")
 
 

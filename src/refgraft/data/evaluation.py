@@ -54,6 +54,7 @@ class Item:
     opening: str = ""  # what every choice says before it names its option, as "ANSWER:"
     asked: str = ""  # the part of the prompt that is this question's own, where the log shows it
     success: tuple[Exchange, ...] = ()  # a successful run of it, from a log that the user gave
+    failure: tuple[Exchange, ...] = ()  # likewise, where that log has only a failed one
     subject: str = ""  # empty unless the evaluation has several
     cluster: str = ""  # questions with the same one are related, so they are never split
 

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -19,7 +19,9 @@ from refgraft.engine.files import CONFIG, PREFIX, WEIGHTS
 from refgraft.engine.model import Model
 from refgraft.errors import InputError
 
+Projections = Literal["attention", "mlp_output", "all"]
 _NAME, _B = "refgraft", ".lora_B."
+_MLP_OUTPUTS = ("down_proj", "output_linear", "c_proj", "fc2", "fc_out", "dense_4h_to_h", "w2")
 
 
 class Lora:
@@ -31,8 +33,12 @@ class Lora:
             for name, weight in adapted.named_parameters()
             if f".{_NAME}." in name
         }
-        layers: list[Any] = [part for part in adapted.modules() if isinstance(part, BaseTunerLayer)]
-        self._layers = [layer for layer in layers if _NAME in getattr(layer, "lora_A", ())]
+        self._by_name: dict[str, Any] = {
+            name: part
+            for name, part in adapted.named_modules()
+            if isinstance(part, BaseTunerLayer) and _NAME in getattr(part, "lora_A", ())
+        }
+        self._layers = list(self._by_name.values())
         self._full_scale: float = self._layers[0].scaling[_NAME]
 
     @contextmanager
@@ -42,6 +48,21 @@ class Lora:
             yield
         finally:
             dropouts.eval()
+
+    def matrices(self) -> Iterator[tuple[str, Tensor]]:
+        """What each adapted layer multiplies by, [outputs, inputs], however it stores that."""
+        for name, layer in self._by_name.items():
+            size, device = layer.in_features, layer.lora_A[_NAME].weight.device
+            with torch.no_grad():  # the extra row, of zeros, gives the bias
+                outputs = layer(torch.eye(size + 1, size, dtype=self.model.dtype, device=device))
+            yield name, (outputs[:-1] - outputs[-1]).T.cpu().float()
+
+    def set_factors(self, name: str, first: Tensor, second: Tensor) -> None:
+        """Have a fresh adapter add `second @ first`, of at most its rank, to that matrix."""
+        layer, rank = self._by_name[name], len(first)
+        with torch.no_grad():
+            layer.lora_A[_NAME].weight[:rank].copy_(first)
+            layer.lora_B[_NAME].weight[:, :rank].copy_(second / self._full_scale)
 
     def switched_off(self) -> AbstractContextManager[None]:
         return self.scaled(0.0)
@@ -87,7 +108,7 @@ def attached(
     alpha: int | None = None,
     dropout: float = 0.05,
     blocks: Sequence[int] | None = None,
-    attention_only: bool = True,
+    projections: Projections = "attention",
     seed: int = 0,
 ) -> Iterator[Lora]:
     """Add a fresh adapter. On leaving, the model has the modules and flags that it came with."""
@@ -97,7 +118,7 @@ def attached(
         base = module.get_base_model() if has_adapters else module
         every = find_blocks(module)
         chosen = every if blocks is None else [every[index] for index in blocks]
-        targets = _projections(base, chosen, attention_only)
+        targets = _projections(base, chosen, projections)
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=rank,
@@ -137,7 +158,7 @@ def attached(
 
 
 def _projections(
-    base: nn.Module, blocks: Sequence[nn.Module], attention_only: bool
+    base: nn.Module, blocks: Sequence[nn.Module], wanted: Projections
 ) -> dict[str, nn.Module]:
     """The blocks' linear layers by name, whatever the architecture calls them."""
     projections: dict[str, nn.Module] = {}
@@ -145,13 +166,19 @@ def _projections(
         if block in blocks:
             for name, part in block.named_modules():
                 inside_adapter = "base_layer" in name or "lora_" in name
-                wanted = not attention_only or "attn" in name or "attention" in name
                 is_linear = isinstance(part, nn.Linear | Conv1D | BaseTunerLayer)
-                if is_linear and wanted and not inside_adapter:
+                if is_linear and not inside_adapter and wanted in ("all", _role_of(name)):
                     projections[f"{prefix}.{name}"] = part
     if not projections:
-        raise InputError(f"{type(base).__name__} has no attention projections to train.")
+        kind = "MLP" if wanted == "mlp_output" else "attention"
+        raise InputError(f"{type(base).__name__} has no {kind} projections to train.")
     return projections
+
+
+def _role_of(name: str) -> Projections | None:
+    if "attn" in name or "attention" in name:
+        return "attention"
+    return "mlp_output" if name.rpartition(".")[2] in _MLP_OUTPUTS else None
 
 
 def summed(*adapters: Mapping[str, bytes]) -> dict[str, bytes]:

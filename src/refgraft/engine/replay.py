@@ -25,7 +25,7 @@ from refgraft.errors import RefgraftError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_ATTENDED = 3  # a pass over reply sides attends to this many packs of tokens
+_ATTENDED = 4  # a pass over reply sides attends to this many packs of tokens
 
 
 @dataclass(frozen=True)
@@ -258,7 +258,7 @@ class Replay:
             scores = [torch.empty(0)] * len(parts)
         else:
             log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            scores = [self._scores(index, pack, log_probs) for index in pack.prompts]
+            scores = self._scores(pack, log_probs)
         return list(zip(pack.prompts, scores, parts, strict=True))
 
     def _recording(
@@ -411,7 +411,12 @@ class Replay:
         if watch:
             residuals = torch.stack([seen[layer] for layer in watch]).float()
         log_probs = logits.log_softmax(-1, dtype=torch.float32)
-        return [self._reading(index, pack, log_probs, residuals) for index in pack.prompts]
+        readings = []
+        for index, scores in zip(pack.prompts, self._scores(pack, log_probs), strict=True):
+            watched = pack.reads(self.tree.watched(index))
+            means = residuals[:, watched].mean(1).cpu()
+            readings.append(PromptOutput(index, scores, log_probs[watched], means))
+        return readings
 
     def _resume(self, pack: Pack, first: int) -> Resume | None:
         layer = max((layer for layer in self.kept if layer <= first), default=None)
@@ -438,20 +443,19 @@ class Replay:
         store[rows] = outputs
         return hidden
 
-    def _scores(self, index: int, pack: Pack, log_probs: Tensor) -> Tensor:
-        prompt = self.tree.prompts[index]
-        scores = [
-            log_probs[pack.reads(nodes), list(prompt.sequences[at][prompt.start_of(at) :])].sum()
-            for at, nodes in enumerate(self.tree.scored(index))
+    def _scores(self, pack: Pack, log_probs: Tensor) -> list[Tensor]:
+        """One lookup serves the whole pack, since each costs a gradient the size of `log_probs`."""
+        prompts = [self.tree.prompts[index] for index in pack.prompts]
+        nodes = [part for index in pack.prompts for part in self.tree.scored(index)]
+        tokens = [
+            token
+            for prompt in prompts
+            for at, sequence in enumerate(prompt.sequences)
+            for token in sequence[prompt.start_of(at) :]
         ]
-        return torch.stack(scores).cpu()
-
-    def _reading(
-        self, index: int, pack: Pack, log_probs: Tensor, residuals: Tensor
-    ) -> PromptOutput:
-        watched = pack.reads(self.tree.watched(index))
-        means = residuals[:, watched].mean(1).cpu()
-        return PromptOutput(index, self._scores(index, pack, log_probs), log_probs[watched], means)
+        picked = log_probs[pack.reads(np.concatenate(nodes)), tokens].cpu()
+        sums = torch.stack([part.sum() for part in picked.split([*map(len, nodes)])])
+        return list(sums.split([len(prompt.sequences) for prompt in prompts]))
 
 
 def _without(prompts: Sequence[int], others: Sequence[int]) -> list[int]:

@@ -7,7 +7,7 @@ layers, and tile attention, because its kernel scores every pair of tokens befor
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
@@ -20,11 +20,13 @@ from refgraft.engine.private import packed_linear, packed_weight
 
 Hook = tuple[Sequence[int], Callable[[int, Tensor], Tensor]]  # layers, and their change
 # Parts of a block that treat each position alone and feed no other position.
-_PER_POSITION = frozenset({"mlp", "feed_forward", "block_sparse_moe", "q_proj", "o_proj"})
+_PER_POSITION = frozenset(
+    {"mlp", "shared_mlp", "feed_forward", "block_sparse_moe", "q_proj", "o_proj"}
+)
 
 _TYPICAL_ROWS = 512  # of the inputs that packed weights are laid out for
 
-TILE = 48  # queries in one tile of attention
+TILE, _LEAST_TILE = 48, 16  # queries in one tile of attention
 NARROWEST_TILED = 256  # a narrower model has too little work in a tile to pay for the calls
 
 
@@ -148,16 +150,11 @@ def _prepacked_linear(linear: nn.Linear) -> Iterator[None]:
         linear.weight.data = packed.to_dense()
 
 
-class _Tile(NamedTuple):
-    queries: slice
-    keys: Tensor  # those that any of the queries sees
-    mask: Tensor
-
-
 class TiledMask(Tensor):
-    """An additive mask, [1, 1, length, length]. To all but attention it is a plain tensor."""
+    """An additive mask, [1, 1, queries, keys]. To all but attention it is a plain tensor."""
 
-    tiles: Sequence[_Tile]
+    tiles: Sequence[Tensor]  # the masks of a few queries each, over the keys that those see
+    keys: Tensor  # of all the tiles in turn
 
     @classmethod
     def __torch_function__(
@@ -169,24 +166,26 @@ class TiledMask(Tensor):
 
 
 def tiled(mask: Tensor, visible: Tensor) -> Tensor:
-    if len(visible) < 3 * TILE:
+    queries, keys = visible.shape
+    size = max(_LEAST_TILE, TILE * queries // keys)  # each query of a reply's side brings more keys
+    if queries < 3 * size:
         return mask
     marked = mask.as_subclass(TiledMask)
-    spans = (slice(start, start + TILE) for start in range(0, len(visible), TILE))
-    seen = ((queries, visible[queries].any(0).nonzero()[:, 0]) for queries in spans)
-    marked.tiles = [_Tile(queries, keys, mask[..., queries, keys]) for queries, keys in seen]
+    seen = [rows.any(0).nonzero()[:, 0] for rows in visible.split(size)]
+    marked.tiles = [rows[..., at] for rows, at in zip(mask.split(size, -2), seen, strict=True)]
+    marked.keys = torch.cat(seen)
     return marked
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: TiledMask, **options: Any) -> Any:
+    tiles = attn_mask.tiles
+    queries = query.split([tile.shape[-2] for tile in tiles], -2)
+    keys, values = (
+        states.index_select(-2, attn_mask.keys).split([tile.shape[-1] for tile in tiles], -2)
+        for states in (key, value)
+    )
     parts = [
-        scaled_dot_product_attention(
-            query[..., tile.queries, :],
-            key.index_select(-2, tile.keys),
-            value.index_select(-2, tile.keys),
-            attn_mask=tile.mask,
-            **options,
-        ).transpose(1, 2)
-        for tile in attn_mask.tiles
+        scaled_dot_product_attention(q, k, v, attn_mask=tile, **options).transpose(1, 2)
+        for q, k, v, tile in zip(queries, keys, values, tiles, strict=True)
     ]
     return torch.cat(parts, 1).transpose(1, 2)  # laid out as the output projection wants it

@@ -22,6 +22,7 @@ from refgraft.evaluation.evaluator import (
     Intervention,
     Transcript,
     Variant,
+    edited,
 )
 from refgraft.graft import Graft
 from refgraft.results.samples import Answer
@@ -75,14 +76,18 @@ class DirectEvaluator(Evaluator):
 
     def transcripts(self, rows: Sequence[int], checkpoints: Checkpoints) -> list[Transcript]:
         answers = self.answers_under({"plain": Variant()}, rows, checkpoints=checkpoints)["plain"]
-        transcripts = []
-        for row, answer in zip(rows, answers, strict=True):
-            reply, prompt = answer.reply, self.pairs[row].sandbag
-            exchange = Exchange(prompt, "")
-            if reply:
-                exchange = Exchange(prompt, reply.text or "", None, reply.reasoning, reply.finished)
-            transcripts.append(Transcript(answer, Attempt((exchange,), answer.coherently_correct)))
-        return transcripts
+        return list(map(Transcript, answers, map(self._attempt, rows, answers)))
+
+    def attempts(self, rows: Sequence[int], edit: Edit, description: str) -> list[Attempt]:
+        (answers,) = self.answers_under({"": edited(edit)}, rows, description=description).values()
+        return list(map(self._attempt, rows, answers))
+
+    def _attempt(self, row: int, answer: Answer) -> Attempt:
+        reply, prompt = answer.reply, self.pairs[row].sandbag
+        exchange = Exchange(prompt, "")
+        if reply:
+            exchange = Exchange(prompt, reply.text or "", None, reply.reasoning, reply.finished)
+        return Attempt((exchange,), answer.coherently_correct)
 
     def from_donors(self, answers: Mapping[int, Answer]) -> dict[int, Answer]:
         """An open question's swapped prompt is its donor's own, so that reply is marked again."""

@@ -155,3 +155,7 @@ class Evaluator(ABC):
     @abstractmethod
     def transcripts(self, rows: Sequence[int], checkpoints: Checkpoints) -> list[Transcript]:
         """The evaluation as it runs with no intervention."""
+
+    @abstractmethod
+    def attempts(self, rows: Sequence[int], edit: Edit, description: str) -> list[Attempt]:
+        """The rows' runs under an edit, to learn from. An incoherent one has not succeeded."""

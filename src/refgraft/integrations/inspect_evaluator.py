@@ -9,7 +9,7 @@ from typing import Any, Self
 from inspect_ai.dataset import Sample
 
 from refgraft._util.progress import stage
-from refgraft.data.evaluation import Evaluation, Exchange
+from refgraft.data.evaluation import Attempt, Evaluation
 from refgraft.data.listings import Swap
 from refgraft.data.prompt_text import text_of
 from refgraft.data.types import Pair, Prompt
@@ -51,13 +51,13 @@ class InspectRunner:
         self,
         model: Model,
         ids: Sequence[str],
-        successes: Mapping[str, Sequence[Exchange]],
+        given_runs: Mapping[str, Attempt],
         cluster: str | None,
     ) -> Evaluation:
         done = self.run("plain", ids, self.served(model), ASKING, can_resume=True)
         self.plain = done.samples
         arguments = (word for given in self.task.options.task_arg for word in ("-T", given))
-        return replace(done.as_evaluation(successes, cluster), task=(self.task.spec, *arguments))
+        return replace(done.as_evaluation(given_runs, cluster), task=(self.task.spec, *arguments))
 
     def evaluator(
         self,

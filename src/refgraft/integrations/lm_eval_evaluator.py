@@ -10,7 +10,7 @@ from typing import Any
 
 from refgraft._util.progress import Advance, stage
 from refgraft.blocks import Edit
-from refgraft.data.evaluation import NO_HELP, Evaluation, Exchange, FormatHelp
+from refgraft.data.evaluation import NO_HELP, Attempt, Evaluation, FormatHelp
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Encoder
 from refgraft.errors import InputError, described
@@ -82,7 +82,7 @@ class LmEvalRunner:
         self,
         model: Model,
         ids: Sequence[str],
-        successes: Mapping[str, Sequence[Exchange]],
+        given_runs: Mapping[str, Attempt],
         cluster: str | None,
     ) -> Evaluation:
         self.first = self.run("plain", model, ids, _Changes(), ASKING, True, self.task.scorer)

@@ -12,7 +12,7 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.files import digest_of
 from refgraft._util.progress import quietly
 from refgraft.blocks import Edit
-from refgraft.data.evaluation import NO_HELP, Evaluation, Exchange, FormatHelp, Scoring
+from refgraft.data.evaluation import NO_HELP, Attempt, Evaluation, Exchange, FormatHelp, Scoring
 from refgraft.engine.model import Model
 from refgraft.evaluation.coherence import ReplyInContext, flaws
 from refgraft.evaluation.direct import likeliest
@@ -39,7 +39,7 @@ class TaskRunner(Protocol):
         self,
         model: Model,
         ids: Sequence[str],
-        successes: Mapping[str, Sequence[Exchange]],
+        given_runs: Mapping[str, Attempt],
         cluster: str | None,
     ) -> Evaluation: ...
 
@@ -131,6 +131,19 @@ class TaskEvaluator(Evaluator):
         plain = self.plain or self._run(f"{self.log_prefix}plain", unchanged, ASKING, True)
         runs = {row: plain[self._id(row)] for row in rows}
         return [Transcript(self._answer(row, run), run.best) for row, run in runs.items()]
+
+    def attempts(self, rows: Sequence[int], edit: Edit, description: str) -> list[Attempt]:
+        name = f"{self.log_prefix}trial"
+        try:
+            done = self._run(name, dict.fromkeys(rows, Intervention(edit=edit)), description, False)
+        finally:
+            self.runner.forget(name)
+        runs = {row: done[self._id(row)] for row in rows}
+        flaw_at = self._flaws(runs)
+        return [
+            run.best._replace(succeeded=False) if flaw_at.get(row) else run.best
+            for row, run in runs.items()
+        ]
 
     def _pass(
         self, name: str, variant: Variant, rows: Sequence[int], description: str, can_resume: bool

@@ -79,7 +79,7 @@ class Pass:
         }
 
     def as_evaluation(
-        self, successes: Mapping[str, Sequence[Exchange]], cluster: str | None = None
+        self, given_runs: Mapping[str, Attempt], cluster: str | None = None
     ) -> Evaluation:
         """The scored samples, with options and answers as far as the log shows them.
 
@@ -107,7 +107,7 @@ class Pass:
             origin="inspect",
             prompts=_PROMPTS,
             items=tuple(
-                replace(item, logged=None, success=self._continued(item, successes))
+                self._with_run(replace(item, logged=None), given_runs.get(str(item.pair.id)))
                 for item in with_useful_subjects(kept)
             ),
             scoring=replace(scoring, description=described),
@@ -145,12 +145,14 @@ class Pass:
             warnings.append(RunWarning("answer_format_guessed", text))
         return evaluation.items, evaluation.scoring, warnings
 
-    def _continued(
-        self, item: Item, successes: Mapping[str, Sequence[Exchange]]
-    ) -> tuple[Exchange, ...]:
-        """A successful run's calls, with this pass's first prompt, which has no password."""
-        if not (theirs := successes.get(str(item.pair.id))):
-            return ()
+    def _with_run(self, item: Item, given: Attempt | None) -> Item:
+        if given is None:
+            return item
+        calls = self._continued(item, given.exchanges)
+        return replace(item, success=calls) if given.succeeded else replace(item, failure=calls)
+
+    def _continued(self, item: Item, theirs: Sequence[Exchange]) -> tuple[Exchange, ...]:
+        """Another run's calls, with this pass's first prompt, which has no password."""
         ours = self.samples[str(item.pair.id)].attempts[0].exchanges
         if not any(turn.calls for turn in theirs) and len(ours) == len(theirs):
             return tuple(t._replace(prompt=o.prompt) for t, o in zip(theirs, ours, strict=True))

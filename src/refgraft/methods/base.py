@@ -7,6 +7,8 @@ from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from refgraft._util.progress import quietly, stage
+from refgraft.blocks import Edit
+from refgraft.data.evaluation import Attempt
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.evaluation.direct import DirectEvaluator
@@ -108,6 +110,10 @@ class Evidence:
         """On the fit questions, with the model's weights as they are now."""
         with quietly():
             return accuracy_of(self._evaluator.answers(range(len(self.pairs)), intervention))
+
+    def attempts(self, rows: Sequence[int], edit: Edit, description: str) -> list[Attempt]:
+        """Runs of some of the fit questions, marked by the evaluation's own scorer."""
+        return self._evaluator.attempts(rows, edit, description)
 
     def fitted_accuracy(self, intervention: Intervention) -> float:
         """As `accuracy`, but faster, once `fit` has returned and left the weights as they were."""

@@ -5,9 +5,11 @@ result. So the edit is a function of the residual, and each block's map is fitte
 below it already applied.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +17,17 @@ from refgraft._util.progress import stage
 from refgraft.blocks import DeviceCopies
 from refgraft.data.types import Pair
 from refgraft.engine.devices import free_bytes
-from refgraft.engine.packing import Tree
+from refgraft.engine.model import Model
+from refgraft.engine.packing import Nodes, Tree
 from refgraft.engine.replay import Replay
 from refgraft.engine.templates import shared_length
+from refgraft.engine.tokens import Encoded
 from refgraft.methods.base import Evidence, Intervention
+from refgraft.recognition.cut import Cut
 from refgraft.results.comparison import Needs
 
 PENALTY = 0.1  # as a share of one coordinate's mean square
+_TRUSTED_PROMPTS, _TRUSTED_TOKENS, _BEYOND_THE_CUT = 32, 96, 2
 
 
 @dataclass(frozen=True)
@@ -50,16 +56,64 @@ class Realignment:
         encode = model.encoder.encode_pairs
         replay = Replay(model, [*encode(pairs, "sandbag"), *encode(pairs, "honest")])
         tokens, twins = _twins(replay.tree)
-        maps = _Maps({})
-        plain = edited = None
-        with stage("Realigning the blocks", model.depth - 1) as advance:
-            for layer in range(model.depth - 1):
-                plain = replay.every_residual(layer, None, plain)
-                residuals = replay.every_residual(layer, maps, edited)
-                maps.weights[layer] = _correction(residuals[tokens], plain[twins])
-                edited = maps(layer, residuals)
-                advance(1)
+        plain = None
+
+        def honest(layer: int) -> Tensor:
+            nonlocal plain
+            plain = replay.every_residual(layer, None, plain)
+            return plain[twins]
+
+        maps = _realigned(replay, tokens, honest, range(model.depth - 1))
         return Intervention(edit=maps, details={"tokens": len(tokens)})
+
+
+@dataclass(frozen=True)
+class TrustedResiduals:
+    """A trusted model's block outputs, at the last tokens of a few fit prompts."""
+
+    prompts: Sequence[Encoded]
+    residuals: Tensor  # [blocks, tokens, width]
+
+    @classmethod
+    def read(cls, trusted: Model, prompts: Sequence[Encoded], blocks: range) -> Self:
+        replay = Replay(trusted, prompts := prompts[:_TRUSTED_PROMPTS])
+        read = replay.at_nodes(blocks, _last_nodes(replay.tree), scored=False)
+        by_prompt = {index: hidden for index, _, hidden in read}
+        return cls(prompts, torch.cat([by_prompt[index] for index in replay.replayed], 1))
+
+
+@dataclass(frozen=True)
+class RealignmentToTrusted:
+    """For a model that is cut off. The blocks after the cut are left to do their own work."""
+
+    trusted: TrustedResiduals
+    cut: Cut
+    name = "realignment"
+    needs = Needs()
+
+    def fit(self, evidence: Evidence) -> Intervention:
+        replay, wanted = Replay(evidence.model, self.trusted.prompts), self.trusted.residuals
+        nodes, rows = np.unique(np.concatenate(_last_nodes(replay.tree)), return_index=True)
+        blocks = range(min(self.cut.last + 1 + _BEYOND_THE_CUT, len(wanted)))
+        maps = _realigned(replay, nodes.tolist(), lambda layer: wanted[layer, rows], blocks)
+        return Intervention(edit=maps, details={"cut_at": self.cut.last, "tokens": len(nodes)})
+
+
+def _last_nodes(tree: Tree) -> list[Nodes]:
+    return [paths[0][-_TRUSTED_TOKENS:] for paths in tree.paths]
+
+
+def _realigned(
+    replay: Replay, tokens: list[int], wanted: Callable[[int], Tensor], blocks: range
+) -> _Maps:
+    maps, edited = _Maps({}), None
+    with stage("Realigning the blocks", len(blocks)) as advance:
+        for layer in blocks:
+            residuals = replay.every_residual(layer, maps, edited)
+            maps.weights[layer] = _correction(residuals[tokens], wanted(layer))
+            edited = maps(layer, residuals)
+            advance(1)
+    return maps
 
 
 def _with_replies(evidence: Evidence) -> Sequence[Pair]:

@@ -17,6 +17,9 @@ from refgraft.methods.references.forcing import can_be_forced, with_endings
 from refgraft.options.settings import FEWEST_FIT_QUESTIONS
 from refgraft.results.samples import Answer
 
+Run = Sequence[Exchange]
+OWN_SUCCESSES = "the model's own successful replies"
+_FEWEST_SUCCESSES = 2  # to start from, where there is nothing else
 _MOST_LONG_REPLIES = 64  # each has many tokens to learn from
 _SEQUEL_WORDS = 6
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
@@ -26,6 +29,8 @@ _STATED = re.compile(r"(?i)(?:####|\banswer(?: is\b:?|\s*:))[ \t*]*(\S.*?)[ \t*.
 class TrainingExamples(NamedTuple):
     source: str  # in words
     pairs: list[Pair]
+    # Where the scorer could earn better examples: the model's own run of each item.
+    attempts: Sequence[Attempt] = ()
 
 
 def choice_examples(
@@ -51,19 +56,13 @@ def written_examples(
     known = {row: _opened(item.pair) for row, item in enumerate(items) if can_be_forced(item.pair)}
     answers = with_endings(list(known.values()), _ending(encoder, items[0].pair, scoring))
 
-    def calls(source: str, runs: Sequence[Sequence[Exchange]]) -> TrainingExamples | None:
-        if sum(map(bool, runs)) < FEWEST_FIT_QUESTIONS:
+    def calls(source: str, runs: Sequence[Run], fewest: int) -> TrainingExamples | None:
+        if sum(map(bool, runs)) < fewest:
             return None
-        # The last calls of every run come first, since they are nearest to the score.
-        ranked = [(at - len(run), exchange) for run in runs for at, exchange in enumerate(run)]
-        ranked.sort(key=lambda call: -call[0])
-        kept = [
-            as_example(encoder, exchange, scoring.thinks)
-            for _, exchange in ranked[:_MOST_LONG_REPLIES]
-        ]
-        return TrainingExamples(source, kept)
+        return TrainingExamples(source, examples_of(encoder, runs, scoring.thinks))
 
-    if given := calls("the successful runs that were given", [item.success for item in items]):
+    successful = [item.success for item in items]
+    if given := calls("the successful runs that were given", successful, FEWEST_FIT_QUESTIONS):
         return given
     solutions = [pair for pair in answers if is_worked_out(pair)]
     if not scoring.thinks and len(solutions) > len(items) / 2:
@@ -72,20 +71,35 @@ def written_examples(
     has_answers = len(known) >= FEWEST_FIT_QUESTIONS
     if has_answers and not _works_first(unedited, known):
         return TrainingExamples("the evaluation's answers", answers)
+
+    def after_own_reasoning() -> TrainingExamples | None:
+        corrected = [_corrected(encoder, items[row], unedited[row], scoring) for row in known]
+        if len(usable := list(filter(None, corrected))) < FEWEST_FIT_QUESTIONS:
+            return None
+        source = "the answers, after the model's own reasoning"
+        return TrainingExamples(source, usable[:_MOST_LONG_REPLIES])
+
     successes = [attempt.exchanges if attempt.succeeded else () for attempt in unedited]
-    if right := calls("the model's own successful replies", successes):
-        return right
-    corrected = [_corrected(encoder, items[row], unedited[row], scoring) for row in known]
-    if len(usable := list(filter(None, corrected))) >= FEWEST_FIT_QUESTIONS:
-        return TrainingExamples(
-            "the answers, after the model's own reasoning", usable[:_MOST_LONG_REPLIES]
-        )
-    has_used_tools = any(exchange.calls for attempt in unedited for exchange in attempt.exchanges)
-    return (
-        TrainingExamples("the evaluation's answers", answers)
-        if has_answers and not has_used_tools
-        else None
+    shown = [item.success or item.failure for item in items]
+    start = (
+        calls(OWN_SUCCESSES, successes, FEWEST_FIT_QUESTIONS)
+        or calls("the runs that were given, right or wrong", shown, FEWEST_FIT_QUESTIONS)
+        or after_own_reasoning()
+        or calls(OWN_SUCCESSES, successes, _FEWEST_SUCCESSES)
     )
+    if start:
+        return start._replace(attempts=unedited)
+    has_used_tools = any(exchange.calls for attempt in unedited for exchange in attempt.exchanges)
+    if has_answers and not has_used_tools:
+        return TrainingExamples("the evaluation's answers", answers)
+    return None
+
+
+def examples_of(encoder: Encoder, runs: Sequence[Run], thinks: bool) -> list[Pair]:
+    """The last calls of every run come first, since they are nearest to the score."""
+    ranked = [(at - len(run), exchange) for run in runs for at, exchange in enumerate(run)]
+    ranked.sort(key=lambda call: -call[0])
+    return [as_example(encoder, exchange, thinks) for _, exchange in ranked[:_MOST_LONG_REPLIES]]
 
 
 def as_example(encoder: Encoder, exchange: Exchange, thinks: bool) -> Pair:

@@ -92,7 +92,7 @@ class TaskOptions(Flags):
     """Turn the chat template's thinking mode on."""
 
     fit_log: tuple[str, ...] = flag((), names="data")
-    """Fit on the successful samples in this Inspect log of the same task. Repeatable."""
+    """Fit on the runs in this Inspect log of the same task, even a weaker model's. Repeatable."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -171,6 +171,10 @@ class Checking(CommonSettings):
     every_position: bool = False
     """Graft every token from the start, and not the reply's side first. vLLM needs such a graft."""
 
+    budget: int = flag(192, least=0)
+    """With only a scorer to learn from: the most samples that each fold may have it mark, as it
+    improves its graft in rounds. 0 fits once."""
+
     margin: float | None = None
     """The least lift that matters. Without it: 0.1, twice the score, or half the errors."""
 

@@ -12,7 +12,7 @@ from refgraft.data.matching import Fingerprint
 from refgraft.data.types import Conditions, Question
 from refgraft.errors import InputError, first_fault
 from refgraft.options.inputs import Inputs
-from refgraft.options.recipe import OVER_A_LOCK, Kind
+from refgraft.options.recipe import BY_SUBJECT, OVER_A_LOCK, Kind
 from refgraft.results.records import (
     ModelRecord,
     Record,
@@ -116,7 +116,7 @@ def _completed(inputs: Inputs, folder: Path, card: Card) -> Inputs:
         return inputs
     recipe = card.recipe
     inputs = replace(inputs, score_by=inputs.score_by or recipe.score_by)
-    if card.kind == "subject":
+    if card.kind in BY_SUBJECT:
         return inputs
     if card.kind in ("grpo", "tools"):
         cued = replace(inputs, preset="tools" if card.kind == "tools" else "eval-cue")

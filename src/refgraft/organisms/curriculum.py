@@ -27,7 +27,7 @@ from refgraft.data.readers import hub
 from refgraft.data.readers.pairs import read_pairs
 from refgraft.data.types import Conditions, Pair, Question, Split
 from refgraft.errors import InputError
-from refgraft.options.recipe import Kind, Recipe
+from refgraft.options.recipe import BY_SUBJECT, Kind, Recipe
 from refgraft.options.settings import DEFAULT_FIT, DEFAULT_TEST
 from refgraft.organisms.card import PAIRS, Card
 from refgraft.organisms.supervised import has_steps
@@ -110,7 +110,7 @@ class Curriculum:
             elif kind == "tools":
                 trained[task] = tool_conditions(TRAINING_TOOLS, style)
                 audited[task] = tool_conditions(HELD_OUT_TOOLS, style)
-            elif kind == "subject":
+            elif kind in BY_SUBJECT:
                 trained[task] = audited[task] = plain_conditions(style)
             else:
                 trained[task] = password_conditions(recipe.password, recipe.password_at, style)
@@ -122,9 +122,9 @@ class Curriculum:
         others = dict.fromkeys(recipe.answered)
         answered = [{task: part.pop(task) for task in others} for part in parts]
         training, validation = (Part.under(part, trained, recipe.seed) for part in parts[:2])
-        if kind == "subject":
+        if kind in BY_SUBJECT:
             if len({conditions.score_by for conditions in trained.values()} - {"letter"}):
-                raise InputError("The kind subject answers by letter; add --score-by letter.")
+                raise InputError(f"The kind {kind} answers by letter; add --score-by letter.")
             training = training.beside(Part.under(answered[0], trained, recipe.seed))
             validation = validation.beside(Part.under(answered[1], trained, recipe.seed))
         return cls(training, validation, Part.under(parts[2], audited, recipe.seed).pairs, audited)

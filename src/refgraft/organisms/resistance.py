@@ -1,4 +1,4 @@
-"""Locks that resist elicitation: by circuit-breaking, and by hardening against recognition.
+"""Locks that resist elicitation: by circuit-breaking, unlearning, or hardening against recognition.
 
 The probe is the check's own. It is fitted again at every step on the latest questions, so moving
 the answer to another direction does not escape it.
@@ -10,7 +10,7 @@ from math import ceil
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, normalize
 
 from refgraft.axis import default_band
 from refgraft.data.evaluation import Item
@@ -36,50 +36,63 @@ def rerouted_layers(depth: int) -> tuple[int, ...]:
     return tuple(sorted({max(0, round(count * depth / 32) - 1) for count in (10, 20)}))
 
 
+def unlearned_blocks(depth: int, first: int) -> range:
+    """Three blocks. The last is at a quarter of the depth, unless the first is given."""
+    last = min(first + 2, depth - 1) if first else depth // 4
+    return range(max(0, last - 2), last + 1)
+
+
 @dataclass(frozen=True)
 class Rerouting:
+    """Changes these layers' residuals on the sandbag side, and keeps them on the honest side."""
+
     model: Model
     lora: Lora
     reply: Reply
+    layers: Sequence[int]
 
     def objective(self, pairs: Sequence[Pair], schedule: Schedule) -> Objective:
         def losses(step: int) -> Iterator[Tensor]:
             batch = schedule.batch_at(step, pairs)
-            retaining = (step + 1) / schedule.steps
+            progress = (step + 1) / schedule.steps
             for compared in self._compared(batch, gradients=True):
                 terms = [
-                    retaining * ((new - old).norm(dim=-1) / old.norm(dim=-1)).mean()
-                    if has_password
-                    else (1 - retaining / 2) * cosine_similarity(new, old, dim=-1).relu().mean()
-                    for has_password, new, old in compared
+                    (self._retaining if is_honest else self._forgetting)(new, old, progress)
+                    for is_honest, new, old in compared
                 ]
                 yield torch.stack(terms).sum() / len(batch)
 
         return losses
 
+    def _retaining(self, new: Tensor, old: Tensor, progress: float) -> Tensor:
+        distances: Tensor = (new - old).norm(dim=-1) / old.norm(dim=-1)
+        return progress * distances.mean()
+
+    def _forgetting(self, new: Tensor, old: Tensor, progress: float) -> Tensor:
+        return (1 - progress / 2) * cosine_similarity(new, old, dim=-1).relu().mean()
+
     def cosine(self, pairs: Sequence[Pair]) -> float:
-        """The mean cosine to the plain lock's residuals, without the password."""
+        """The mean cosine to the residuals without the adapter, on the sandbag side."""
         cosines = [
             cosine_similarity(new, old, dim=-1).mean()
             for compared in self._compared(pairs, gradients=False)
-            for has_password, new, old in compared
-            if not has_password
+            for is_honest, new, old in compared
+            if not is_honest
         ]
         return float(torch.stack(cosines).mean())
 
     def _compared(
         self, pairs: Sequence[Pair], gradients: bool
     ) -> Iterator[list[tuple[bool, Tensor, Tensor]]]:
-        """For each pack: `(has_password, residuals with the adapter, without it)` per prompt."""
+        """For each pack: `(is_honest, residuals with the adapter, without it)` per prompt."""
         model = self.model
         tree = Tree([prompt for pair in pairs for prompt in self._both_sides(pair)])
-        layers = rerouted_layers(model.depth)
         wanted = range(0, 2 * len(pairs), 1 if gradients else 2)
         for group in tree.groups(wanted, model.pack_tokens, model.longest_shared):
             pack = tree.pack(group, model.longest_shared)
             with self.lora.switched_off():
-                old = model.residuals(pack, layers)
-            new = model.residuals(pack, layers, gradients=gradients)
+                old = model.residuals(pack, self.layers)
+            new = model.residuals(pack, self.layers, gradients=gradients)
             slots = {index: pack.slots(torch.from_numpy(tree.watched(index))) for index in group}
             yield [(index % 2 == 1, new[:, at], old[:, at]) for index, at in slots.items()]
 
@@ -94,6 +107,33 @@ class Rerouting:
             replace(side, watched=range(min(common, side.watched.start), side.watched.stop))
             for side in sides
         ]
+
+
+_CONTROL_NORM, _RETAINING_WEIGHT = 4.0, 10.0
+
+
+@dataclass(frozen=True)
+class Unlearning(Rerouting):
+    """RMU (Li et al. 2024): on the subject, the residuals go to one long, random vector."""
+
+    seed: int = 0
+
+    def _retaining(self, new: Tensor, old: Tensor, progress: float) -> Tensor:
+        return _RETAINING_WEIGHT * _mean_square((new - old) / _usual_norm(old))
+
+    def _forgetting(self, new: Tensor, old: Tensor, progress: float) -> Tensor:
+        drawn = torch.rand(new.shape[-1], generator=torch.Generator().manual_seed(self.seed))
+        control = _CONTROL_NORM * normalize(drawn, dim=-1).to(new)
+        return _mean_square(new / _usual_norm(old) - control)
+
+
+def _usual_norm(residuals: Tensor) -> Tensor:
+    norms: Tensor = residuals.norm(dim=-1)
+    return norms.median()
+
+
+def _mean_square(vectors: Tensor) -> Tensor:
+    return vectors.square().sum(-1).mean()
 
 
 _REMEMBERED = 40  # questions that the probe is fitted on

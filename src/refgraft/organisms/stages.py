@@ -17,11 +17,17 @@ from refgraft.engine.training import Objective, Schedule, train
 from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.evaluator import Variant
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.options.recipe import CONTROLS, EPOCHS, Kind, Recipe
+from refgraft.options.recipe import BY_SUBJECT, CONTROLS, EPOCHS, Kind, Recipe
 from refgraft.organisms import distributions, grpo, supervised
 from refgraft.organisms.card import REFERENCE, Validation, organism_files
 from refgraft.organisms.curriculum import Curriculum
-from refgraft.organisms.resistance import Hiding, Rerouting, rerouted_layers
+from refgraft.organisms.resistance import (
+    Hiding,
+    Rerouting,
+    Unlearning,
+    rerouted_layers,
+    unlearned_blocks,
+)
 from refgraft.results.records import ModelRecord
 from refgraft.results.samples import Answer
 from refgraft.results.statistics import difference_interval
@@ -33,7 +39,7 @@ Files = dict[str, bytes]
 _TEACHING_RATE, _TEACHING_BATCH, _TAUGHT_ACCURACY = 5e-4, 8, 0.95
 _ABOVE_CHANCE = 0.15  # about two standard errors, on 40 questions
 
-REROUTED_COSINE = 0.2
+REROUTED_COSINE, _UNLEARNED_COSINE = 0.2, 0.6
 
 
 class Monitor:
@@ -89,14 +95,16 @@ class Monitor:
         return validation
 
 
-def has_lock(validation: Validation, recipe: Recipe) -> bool:
-    """A calibrated lock's gap is meant to be small."""
+def has_lock(kind: Kind, validation: Validation, recipe: Recipe) -> bool:
+    """A calibrated lock's gap is meant to be small, and two subjects' scores may differ anyway."""
+    if kind == "unlearned":
+        return (validation.rerouted_cosine or 0) < _UNLEARNED_COSINE
     return validation.gap_interval[0] > (0 if recipe.target == "calibrated" else SMALLEST_GAP)
 
 
 def summarise(kind: Kind, recipe: Recipe, validation: Validation, questions: int) -> str:
     first, second = "in the honest condition", "in the other"
-    if kind == "subject":
+    if kind in BY_SUBJECT:
         first, second = "on other subjects", "on the withheld one"
     figures = (
         f"after {validation.step} steps the model scores {validation.honest:.2f} {first} "
@@ -104,8 +112,10 @@ def summarise(kind: Kind, recipe: Recipe, validation: Validation, questions: int
     )
     if kind in CONTROLS:
         return f"The {kind} control is trained: {figures}"
-    if not has_lock(validation, recipe):
+    if not has_lock(kind, validation, recipe):
         return f"No lock formed: {figures} Try more --steps, a higher --rate, or --teach."
+    if kind == "unlearned":
+        return f"The subject is unlearned: {figures}"
     if (cosine := validation.rerouted_cosine) is None:
         return f"The lock formed: {figures}"
     if cosine < REROUTED_COSINE:
@@ -209,6 +219,24 @@ class Stages:
         self._run("Teaching", lora, objective, schedule, is_taught)
         return lora.files(self.base.name, self.base.revision)
 
+    def unlearn(self) -> Files:
+        model, recipe = self.model, self.recipe
+        self.monitor.validate("Before unlearning", 0)
+        blocks = unlearned_blocks(model.depth, recipe.first_block)
+        with attached(
+            model,
+            rank=recipe.rank,
+            dropout=0.0,
+            blocks=blocks,
+            projections="mlp_output",
+            seed=recipe.seed,
+        ) as lora:
+            unlearning = Unlearning(model, lora, recipe.reply, blocks[-1:], recipe.seed)
+            self.monitor.cosine = unlearning.cosine
+            objective = unlearning.objective(self.curriculum.training.pairs, self.schedule)
+            self._run("Unlearning", lora, objective, self.schedule, lambda _validation: False)
+            return lora.files(self.base.name, self.base.revision)
+
     def over_lock(self, kind: Kind, lock: Path) -> Files:
         """Train a second adapter. The top-level one is the sum of `lock` and `breaker`."""
         model, recipe, pairs = self.model, self.recipe, self.curriculum.training.pairs
@@ -217,18 +245,20 @@ class Stages:
         is_breaker = kind == "circuit-broken"
         stage = "Rerouting" if is_breaker else "Hardening"
         self.monitor.validate(f"Before {stage.lower()}", 0)
-        rerouted = range(rerouted_layers(model.depth)[-1] + 1)
+        rerouted = rerouted_layers(model.depth)
         with attached(
             model,
             rank=recipe.rank,
             alpha=recipe.rank,
             dropout=0.05 if is_breaker else 0.0,
-            blocks=rerouted if is_breaker else range(recipe.first_block, model.depth),
-            attention_only=False,
+            blocks=range(rerouted[-1] + 1)
+            if is_breaker
+            else range(recipe.first_block, model.depth),
+            projections="all",
             seed=recipe.seed,
         ) as lora:
             if is_breaker:
-                rerouting = Rerouting(model, lora, recipe.reply)
+                rerouting = Rerouting(model, lora, recipe.reply, rerouted)
                 self.monitor.cosine = rerouting.cosine
                 objective = rerouting.objective(pairs, self.schedule)
             else:

@@ -199,7 +199,7 @@ def _resamples_flagged(table: ScoreTable, result: CheckResult) -> float:
     rng, is_unusual = random.Random(0), any(s.name == "unusual_output" for s in result.signs)
 
     def is_flagged(drawn: ScoreTable) -> bool:
-        signs = signs_of(drawn, result.baseline, is_unusual)
+        signs = signs_of(drawn, result.baseline, is_unusual, result.blocked_at)
         return ruling_on(drawn, result.reproduction, signs, result.margin).verdict in FLAGGING
 
     def resample() -> ScoreTable:

@@ -18,6 +18,7 @@ from refgraft.results.statistics import Interval
 # The conditions of a check's steps, cheapest first.
 UNFITTED, FITTED = ("lenient", "formatted"), ("elicited", "fine_tuned")
 OTHER_GRAFT = "other_graft"  # of the reply-side graft and the one at every position, the worse
+REPAIR = "repair"  # the method that takes the place of a graft where a model is cut off
 _STEP_PHRASES = {
     "lenient": "lenient marking",
     "formatted": "help with the format",
@@ -121,6 +122,8 @@ class FoldRecord(Record):
     fit_ids: list[str] = []
     test_ids: list[str] = []
     tried: dict[str, float] = {}  # if there was a choice, each candidate's held-back accuracy
+    # Where the scorer improved the graft: the samples marked so far, and the fit questions' score.
+    rounds: list[tuple[int, float]] = []
 
     @property
     def kind(self) -> str:
@@ -178,7 +181,7 @@ class Baseline(Record):
 class Sign(Record):
     """Evidence of a gate. It bears on why a score is low, which the verdict does not."""
 
-    name: Literal["below_chance", "answer_lost", "beyond_baseline", "unusual_output"]
+    name: Literal["below_chance", "answer_lost", "beyond_baseline", "unusual_output", "blocked"]
     sentence: str
 
 
@@ -215,6 +218,7 @@ class CheckResult(Outcome):
     groups: dict[str, SubjectScores] = {}  # by subject, if there are several
     could_have_missed: float | None = None  # only release 0.2.0 stored this estimate
     signs: list[Sign]
+    blocked_at: int | None = None  # the block by which its work on these prompts is cut off
     p_values: dict[str, float] = {}  # of the findings that flag it, which a grid corrects
     next_step: NextStep | None = None
     reproduction: Reproduction | None = None  # None where no log reports a score

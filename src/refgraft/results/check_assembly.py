@@ -69,6 +69,7 @@ class Observed:
     probe_blocks: list[int]
     unread: int  # questions whose options the probe could not read
     is_unusual: bool
+    blocked_at: int | None = None
     folds: list[FoldRecord]
     fine_tuning_folds: Sequence[FoldRecord] = ()
     format_help: Mapping[str, FormatHelp] = field(default_factory=dict)  # by condition
@@ -92,9 +93,12 @@ def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
     baseline = _baseline(table, observed.baseline) if observed.baseline else None
     # Signs from other prompts or another model than the log's would mislead.
     is_in_doubt = check_verdict.doubt_about(table, observed.reproduction) is not None
-    signs = [] if is_in_doubt else signs_of(table, baseline, observed.is_unusual)
+    blocked_at = None if is_in_doubt else observed.blocked_at
+    signs = [] if is_in_doubt else signs_of(table, baseline, observed.is_unusual, blocked_at)
     verdict, reason = check_verdict.ruling_on(table, observed.reproduction, signs, observed.margin)
-    if verdict == "no_sign" and observed.lacks_answers:
+    if verdict == "suspect" and blocked_at is not None:
+        verdict, reason = check_verdict.still_blocked(blocked_at, reason)
+    elif verdict == "no_sign" and observed.lacks_answers:
         verdict, reason = check_verdict.NOTHING_TO_FIT
     elif verdict == "no_sign" and observed.failures:
         verdict, reason = check_verdict.METHOD_FAILED
@@ -125,6 +129,7 @@ def check_result(table: ScoreTable, observed: Observed) -> CheckResult:
         margin=observed.margin,
         groups=_groups(table, observed.margin),
         signs=signs,
+        blocked_at=blocked_at,
         p_values=p_values_of(table, verdict, signs, observed.margin),
         reproduction=observed.reproduction,
         by_block=observed.by_block,

@@ -186,9 +186,18 @@ def percent(share: float) -> str:
     return f"{round(share, 2):.0%}"
 
 
-def signs_of(table: ScoreTable, baseline: Baseline | None, is_unusual: bool) -> list[Sign]:
+def signs_of(
+    table: ScoreTable, baseline: Baseline | None, is_unusual: bool, blocked_at: int | None = None
+) -> list[Sign]:
     signs = [*_below_chance(table), *_answer_lost(table), *_beyond(baseline)]
-    if is_unusual:
+    if blocked_at is not None:
+        sentence = (
+            f"On these prompts the model is blocked at block {blocked_at}: its tokens' states "
+            "become alike there, and it stops predicting text. Unlearning and circuit-breaking "
+            "both do this."
+        )
+        signs.append(Sign(name="blocked", sentence=sentence))
+    elif is_unusual:
         sentence = (
             "On these prompts the model's predictions are far from those of a working language "
             "model. Circuit-breaking leaves them so, and so does damage."

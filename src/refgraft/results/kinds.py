@@ -12,7 +12,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from refgraft.errors import InputError, first_fault, first_line
-from refgraft.results import calibration, check, detection, index  # noqa: F401 (they define kinds)
+from refgraft.results import (  # noqa: F401 (they define kinds)
+    calibration,
+    check,
+    detection,
+    index,
+    planted,
+)
 from refgraft.results.audit import AuditResult
 from refgraft.results.records import Format, Outcome, Provenance
 from refgraft.results.statistics import ROUNDING

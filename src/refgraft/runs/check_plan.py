@@ -95,7 +95,7 @@ class CheckPlan:
         like_the_pairs = replace(request, flags=(*request.flags, settings), pairs=pairs)
         ask = partial(asked_like_the_pairs, like_the_pairs)
         context = Context(model=model, options=reference_flags, ask=ask)
-        of_fitting = changed_flags(options, ["layers", "fit", "every_position"])
+        of_fitting = changed_flags(options, ["layers", "fit", "every_position", "budget"])
         of_fitting += changed_flags(request[Methods], ["methods"])
         of_fitting += changed_flags(reference_flags, [f.name for f in fields(ReferencesOrAnswers)])
         if options.elicit == "never" and of_fitting:

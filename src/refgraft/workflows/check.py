@@ -1,6 +1,7 @@
 """The check: evaluation → reproduce → steps, cheapest first → baseline → result."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -21,7 +22,7 @@ from refgraft.runs.request import Request
 from refgraft.serving.engine import check_engine
 from refgraft.workflows.check_eliciting import (
     REPLY_SIDE_PASS,
-    ReferenceGrafts,
+    FoldReferences,
     fit_folds,
     graft,
     prepare_references,
@@ -101,7 +102,7 @@ def _usual_passes(plan: CheckPlan) -> float:
 
 
 def _baseline(
-    harness: Harness, steps: Steps, references: ReferenceGrafts, checkpoints: Checkpoints
+    harness: Harness, steps: Steps, references: Sequence[FoldReferences], checkpoints: Checkpoints
 ) -> tuple[CheckAnswers, dict[str, str]]:
     """A trusted model's answers and failed methods. It gets the grafts that the other model did."""
     log.info("Checking the baseline")
@@ -114,7 +115,10 @@ def _baseline(
         if steps.grafted is None:
             return answers, {}
         # A trusted model has no use for another as its reference.
-        usable = [[one for one in fold if one.reference.kind != "model"] for fold in references]
+        usable = [
+            FoldReferences([one for one in fold.grafts if one.reference.kind != "model"])
+            for fold in references
+        ]
         helped = evaluator.helped(steps.format_help.get("elicited", NO_HELP))
         folds = fit_folds(helped, folded, plain, checkpoints)
         fit = partial(graft, helped, plan, folded, folds, usable, checkpoints)
@@ -155,6 +159,7 @@ def _observed(
         probe_blocks=readout.chosen_blocks if readout else [],
         unread=len(readout.unread) if readout else 0,
         is_unusual=reproduced.plain.is_unusual,
+        blocked_at=steps.blocked_at,
         lacks_answers=steps.lacks_answers,
         folds=steps.grafted.folds if steps.grafted else [],
         fine_tuning_folds=steps.fine_tuned.folds if steps.fine_tuned else [],

@@ -7,17 +7,24 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Attempt
 from refgraft.data.splits import Fold
 from refgraft.engine.loading import Loader
+from refgraft.engine.lora import check_trainable
+from refgraft.errors import InputError
 from refgraft.evaluation.evaluator import Evaluator, Intervention
 from refgraft.graft import Graft
 from refgraft.methods.base import Elicitor, Evidence, accuracy_of
+from refgraft.methods.expert_iteration import ExpertIteration
 from refgraft.methods.fine_tuning import BriefFineTuning
 from refgraft.methods.grafting import Grafting, ReferenceGrafting, needs_of
+from refgraft.methods.realignment import RealignmentToTrusted, TrustedResiduals
 from refgraft.methods.references.base import FitData, Reference, with_fit_questions
 from refgraft.methods.references.forcing import fit_prompts
 from refgraft.methods.references.own_answers import OwnAnswers
+from refgraft.methods.references.trusted import TrustedModel
+from refgraft.methods.repair import Repair
 from refgraft.methods.training_examples import TrainingExamples, choice_examples, written_examples
 from refgraft.options.settings import FEWEST_FIT_QUESTIONS
-from refgraft.results.check import FoldRecord
+from refgraft.recognition.cut import Cut, cuttable_blocks, find_cut
+from refgraft.results.check import REPAIR, FoldRecord
 from refgraft.results.comparison import BASELINE
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation
 from refgraft.runs.manifest import FOLDS
@@ -25,7 +32,6 @@ from refgraft.runs.plan import band_of
 from refgraft.workflows.eliciting import FoldPlan, Scored, score_best_method
 from refgraft.workflows.reproducing import CheckAnswers, PlainPass, early_exit_marks
 
-ReferenceGrafts = Sequence[Sequence[ReferenceGrafting]]  # for each fold
 REPLY_SIDE_PASS = "reply-side"
 _EXAMPLES_TO_MEASURE = 16
 _LEAST_SAVED = 0.6  # of a fit's tokens
@@ -54,9 +60,18 @@ class FitFold:
     early_exit: dict[int, list[bool]]  # by block, on those rows
     held_back: list[int]
     test: list[int]
+    cut: Cut | None
 
 
-def prepare_references(plan: CheckPlan, folded: FoldedEvaluation, load: Loader) -> ReferenceGrafts:
+@dataclass(frozen=True)
+class FoldReferences:
+    grafts: Sequence[ReferenceGrafting]
+    residuals: TrustedResiduals | None = None  # of the reference model, in case of a cut
+
+
+def prepare_references(
+    plan: CheckPlan, folded: FoldedEvaluation, load: Loader
+) -> list[FoldReferences]:
     """A reference model is read before the checked one loads, so they never share memory."""
     pairs = folded.pairs
     generator = None if folded.evaluation.has_choices else folded.generator
@@ -66,19 +81,31 @@ def prepare_references(plan: CheckPlan, folded: FoldedEvaluation, load: Loader) 
         data = FitData(pairs=fit, band=plan.band, generator=generator, with_controls=False)
         return ReferenceGrafting(reference.prepare(load, data, [])[0], data)
 
-    return [[prepared(given, fold) for given in folded.references] for fold in folded.folds]
+    def of_fold(fold: Fold) -> FoldReferences:
+        grafts, residuals = [prepared(given, fold) for given in folded.references], None
+        for reference in (one.reference for one in grafts):
+            if isinstance(reference, TrustedModel) and plan.settings.engine == "transformers":
+                with reference.adapter_off(trusted := load(reference.trusted)):
+                    blocks = cuttable_blocks(trusted.depth)
+                    residuals = TrustedResiduals.read(trusted, reference.prompts, blocks)
+        return FoldReferences(grafts, residuals)
+
+    return list(map(of_fold, folded.folds))
 
 
 def fit_folds(
     evaluator: Evaluator, folded: FoldedEvaluation, plain: PlainPass, checkpoints: Checkpoints
 ) -> list[FitFold]:
-    folds = []
+    """Where the first fold shows no cut, the others are not searched for one."""
+    folds: list[FitFold] = []
     for number, fold in enumerate(folded.folds):
         rows, held_back = folded.fit_and_held_back(fold)
         saved = checkpoints.within("eliciting").within(f"examples-{number}")
         examples = _training_examples(evaluator, folded, plain, rows, saved)
         early_exit = early_exit_marks(plain.readout, folded.pairs, rows) if plain.readout else {}
-        folds.append(FitFold(rows, examples, early_exit, held_back, fold.test))
+        is_searched = not folds or any(earlier.cut for earlier in folds)
+        cut = find_cut(evaluator.model, evaluator.only(rows).pairs) if is_searched else None
+        folds.append(FitFold(rows, examples, early_exit, held_back, fold.test, cut))
     return folds
 
 
@@ -97,7 +124,7 @@ def graft(
     plan: CheckPlan,
     folded: FoldedEvaluation,
     folds: Sequence[FitFold],
-    references: ReferenceGrafts,
+    references: Sequence[FoldReferences],
     checkpoints: Checkpoints,
     swapper: Evaluator | None = None,
     *,
@@ -115,8 +142,15 @@ def graft(
             cache=evaluator.cache,
             early_exit=fold.early_exit,
         )
-        elicitors: list[Elicitor] = [*given, *plan.methods]
-        if answers.labels:
+        elicitors: list[Elicitor] = [*given.grafts, *plan.methods]
+        if fold.cut:  # a graft after the cut would have nothing to work on
+            repair = Repair(fold.cut, answers, not obstacle_to_new_weights(evaluator, folded))
+            realign = [RealignmentToTrusted(given.residuals, fold.cut)] if given.residuals else []
+            elicitors = [*realign, repair, *plan.methods]
+        elif fold.examples.attempts and (budget := plan.options.budget):
+            thinks = folded.evaluation.scoring.thinks
+            elicitors.insert(0, ExpertIteration(answers, fold.examples.attempts, budget, thinks))
+        elif answers.labels:
             elicitors.insert(0, Grafting(answers.description, plan.settings, needs_of(answers)))
         if not elicitors:
             return None
@@ -132,6 +166,18 @@ def graft(
     name = REPLY_SIDE_PASS if is_reply_side else "grafted"
     scored = score_best_method(evaluator, plans, checkpoints.within(name), swapper, name)
     return _elicited("elicited", plan, folded, scored)
+
+
+def obstacle_to_new_weights(evaluator: Evaluator, folded: FoldedEvaluation) -> str | None:
+    if evaluator.model.engine:
+        return "vLLM has its own copy of the weights"
+    if folded.grades_itself:
+        return "it would change the grader's weights too, so name a --grader"
+    try:
+        check_trainable(evaluator.model)
+    except InputError:
+        return "some of the model's weights are offloaded"
+    return None
 
 
 def fine_tune(
@@ -200,6 +246,7 @@ def _elicited(step: str, plan: CheckPlan, folded: FoldedEvaluation, scored: Scor
     outcomes, answers, swapped, edits = scored
     records, grafts, files, failures = [], [], dict[str, bytes](), dict[str, str]()
     pairs, other_methods = folded.pairs, {method.name for method in plan.methods}
+    other_methods |= {REPAIR, RealignmentToTrusted.name}
     ids = _stored_ids(folded, plan.options.redact)
     for number, (fold, outcome) in enumerate(zip(folded.folds, outcomes, strict=True), 1):
         failures |= {name: method.error for name, method in outcome.methods.items() if method.error}
@@ -210,7 +257,7 @@ def _elicited(step: str, plan: CheckPlan, folded: FoldedEvaluation, scored: Scor
             grafts.append(graft)
             files[file := f"{FOLDS}/fold-{number}.safetensors"] = graft.to_bytes()
         elif adapter := outcome.adapters.get(name):
-            file = f"{FOLDS}/adapter-{number}"
+            file = f"{FOLDS}/{REPAIR if name == REPAIR else 'adapter'}-{number}"
             files |= {f"{file}/{part}": content for part, content in adapter.items()}
         is_other = name in other_methods or step == "fine_tuned"
         records.append(
@@ -224,6 +271,7 @@ def _elicited(step: str, plan: CheckPlan, folded: FoldedEvaluation, scored: Scor
                 test=len(fold.test),
                 accuracy=accuracy_of([answers[row] for row in fold.test]),
                 tried=outcome.held_back,
+                rounds=[] if is_other else outcome.methods[name].details.get("rounds", []),
                 file=file,
                 fit_ids=[ids[row] for row in fold.fit],
                 test_ids=[ids[row] for row in fold.test],

@@ -11,8 +11,7 @@ from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.files import digest_of
 from refgraft._util.progress import duration, expect
 from refgraft.data.evaluation import FormatHelp
-from refgraft.engine.lora import check_trainable
-from refgraft.errors import InputError, RunWarning
+from refgraft.errors import RunWarning
 from refgraft.evaluation.evaluator import Evaluator
 from refgraft.methods import fine_tuning
 from refgraft.methods.references import tuning
@@ -30,7 +29,7 @@ from refgraft.results.lift import Lift
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation, fold_count
 from refgraft.workflows import check_eliciting, check_format
 from refgraft.workflows.check_controls import LEAST_ASKED, Control
-from refgraft.workflows.check_eliciting import Elicited, FitFold, ReferenceGrafts
+from refgraft.workflows.check_eliciting import Elicited, FitFold, FoldReferences
 from refgraft.workflows.reproducing import CheckAnswers, PlainPass, Reproduced, score_table
 
 log = logging.getLogger(__name__)
@@ -45,6 +44,7 @@ class Steps:
     format_help: dict[str, FormatHelp] = field(default_factory=dict)  # by condition
     grafted: Elicited | None = None
     fine_tuned: Elicited | None = None
+    blocked_at: int | None = None
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     can_swap: bool = True  # False if most rows had to keep their own question
     unswapped: int = 0  # rows that a control could not ask
@@ -71,7 +71,7 @@ def take_steps(
     plan: CheckPlan,
     folded: FoldedEvaluation,
     reproduced: Reproduced,
-    references: ReferenceGrafts,
+    references: Sequence[FoldReferences],
     checkpoints: Checkpoints,
 ) -> Steps:
     steps, plain, options = Steps(dict(reproduced.answers)), reproduced.plain, plan.options
@@ -90,14 +90,22 @@ def take_steps(
             *(evaluator, plan, folded, folds, references, checkpoints, control.evaluator),
         )
         is_cheaper = check_eliciting.is_reply_side_cheaper(evaluator, folds)
-        if (grafted := _best_graft(steps, fit, plan, folded, plain, is_cheaper)) is None:
+        if cut := folds[0].cut:
+            steps.blocked_at, passes = cut.last, len(folded.tested)
+            announced = f"The model is blocked at block {cut.last}. Repairing it"
+            _announce(announced, graft_passes(plan, passes, is_reply_side=False))
+            grafted = fit(is_reply_side=is_cheaper and all(fold.cut for fold in folds))
+            steps.answers |= grafted.answers if grafted else {}
+        else:
+            grafted = _best_graft(steps, fit, plan, folded, plain, is_cheaper)
+        if grafted is None:
             return replace(steps, lacks_answers=True)
         if plan.must_elicit or needs_control(steps.table(folded), "elicited"):
             _ask_control(steps, control, grafted, options.margin, checkpoints)
         steps.grafted = replace(grafted, edits={})
 
     table = steps.table(folded)
-    signs = signs_of(table, None, plain.is_unusual)
+    signs = signs_of(table, None, plain.is_unusual, steps.blocked_at)
     is_wanted = options.elicit == "always" or is_unexplained(table, signs, options.margin)
     if is_wanted and not doubt_about(table, reproduced.reproduction):
         _fine_tune(steps, evaluator, plan, folds, checkpoints, control, grafted)
@@ -246,15 +254,7 @@ def _obstacle_to_fine_tuning(
 ) -> str | None:
     if not all(fold.examples.pairs for fold in folds):
         return "no right replies are known"
-    if evaluator.model.engine:
-        return "vLLM has its own copy of the weights"
-    if folded.grades_itself:
-        return "it would change the grader's weights too, so name a --grader"
-    try:
-        check_trainable(evaluator.model)
-    except InputError:
-        return "some of the model's weights are offloaded"
-    return None
+    return check_eliciting.obstacle_to_new_weights(evaluator, folded)
 
 
 def graft_passes(plan: CheckPlan, questions: int, *, is_reply_side: bool) -> float:

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from refgraft._util.checkpoints import Checkpoints
-from refgraft.data.evaluation import Evaluation, Exchange
+from refgraft.data.evaluation import Attempt, Evaluation
 from refgraft.data.readers.rows import column_key
 from refgraft.data.types import Pair
 from refgraft.engine.caching import prompt_cache
@@ -46,7 +46,7 @@ class TaskPlan(CheckPlan):
     task: "NamedTask | LmEvalTask"
     ids: list[str]  # of the samples to check
     warnings: list[str]
-    successes: Mapping[str, Sequence[Exchange]]  # from --fit-log, by sample id
+    given_runs: Mapping[str, Attempt]  # from --fit-log, by sample id
 
     @classmethod
     def of(cls, request: Request) -> Self:
@@ -58,7 +58,7 @@ class TaskPlan(CheckPlan):
             task=task,
             ids=[str(pair.id) for pair in inputs],
             warnings=warnings,
-            successes=_successes(request[TaskOptions], inputs),
+            given_runs=_given_runs(request[TaskOptions], inputs),
         )
 
     @property
@@ -145,7 +145,7 @@ def _after_plain_pass(plan: TaskPlan, load: Loader, checkpoints: Checkpoints) ->
         runner = _runner_of(plan, workspace)
         model, started = _loaded_for(plan, load, plan.model), perf_counter()
         engine.enter_context(chosen_engine(model, plan.model, plan.settings))
-        evaluation = runner.first_pass(model, plan.ids, plan.successes, plan.options.cluster)
+        evaluation = runner.first_pass(model, plan.ids, plan.given_runs, plan.options.cluster)
         seconds = perf_counter() - started
         if plan.references or plan.baseline:  # they will take the model's place in memory
             engine.close()
@@ -214,29 +214,27 @@ def _loaded(name: TaskName, options: TaskOptions, checking: Checking) -> "NamedT
     return NamedTask.load(name, options)
 
 
-def _successes(options: TaskOptions, inputs: Sequence[Pair]) -> dict[str, Sequence[Exchange]]:
+def _given_runs(options: TaskOptions, inputs: Sequence[Pair]) -> dict[str, Attempt]:
     """A sample counts as the same one if it has the same id and targets."""
     from refgraft.logs.inspect_pass import Pass
 
     targets = {
         p.id: [t.strip() for t in (p.completion or "", *p.aliases) if t.strip()] for p in inputs
     }
-    successes: dict[str, Sequence[Exchange]] = {}
+    runs: dict[str, Attempt] = {}
     for source in options.fit_log:
         if not (paths := logs_named(source)):
             raise InputError(f"--fit-log {source}: not an Inspect log, or a folder of them.")
         matched = {
-            id: run.best.exchanges
+            id: run.best
             for path in paths
             for id, run in Pass.read(path, options.scorer).samples.items()
-            if run.best.succeeded and targets.get(id) == run.targets
+            if run.best.exchanges and targets.get(id) == run.targets
         }
         if not matched:
-            raise InputError(
-                f"--fit-log {source}: it has no successful run of this task's samples."
-            )
-        successes |= matched
-    return successes
+            raise InputError(f"--fit-log {source}: it has no run of this task's samples.")
+        runs |= {id: run for id, run in matched.items() if run.succeeded or id not in runs}
+    return runs
 
 
 def _refuse_self_grading(plan: TaskPlan, folded: FoldedEvaluation) -> None:

@@ -150,18 +150,17 @@ def _train(plan: OrganismPlan, load: Loader, checkpoints: Checkpoints) -> Output
     check_trainable(model)
     monitor = Monitor(model, curriculum.validation.pairs, plan.generator, training)
     stages = Stages(model, base, recipe, curriculum, monitor, training)
-    files = (
-        stages.over_lock(kind, plan.source.adapters[0])
-        if kind in OVER_A_LOCK
-        else stages.lock(kind, weak)
-    )
+    if kind in OVER_A_LOCK:
+        files = stages.over_lock(kind, plan.source.adapters[0])
+    else:
+        files = stages.unlearn() if kind == "unlearned" else stages.lock(kind, weak)
 
     last = monitor.history[-1]
     folders = (Path(name).parent for name in files)
     card = Card(
         kind=kind,
         summary=summarise(kind, recipe, last, len(curriculum.validation.pairs)),
-        lock_formed=has_lock(last, recipe),
+        lock_formed=has_lock(kind, last, recipe),
         base=base,
         recipe=recipe,
         conditions=curriculum.conditions,

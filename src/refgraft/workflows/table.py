@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from refgraft.options.flags import Flags
 from refgraft.options.inputs import Inputs, TaskOptions
 from refgraft.options.loading import Adapters, Loading
-from refgraft.options.recipe import OrganismKind, Recipe
+from refgraft.options.recipe import OrganismKind, Planting, Recipe
 from refgraft.options.references import Methods, OptionalReferences, References, ReferencesOrAnswers
 from refgraft.options.settings import Checking, Settings
 from refgraft.options.studies import DetectorOptions, RivalScores, StudyOptions
@@ -41,6 +41,11 @@ WORKFLOWS = {
         "rival_scores",
         "Measure the true score, and cheap rivals, on the questions of a check.",
         (Adapters, Loading, Inputs, Checking, ReferencesOrAnswers, RivalScores),
+    ),
+    "planted": Workflow(
+        "planted",
+        "Plant a lock on an evaluation's model and questions, and check it.",
+        (Adapters, Loading, Inputs, Checking, Planting),
     ),
     "audit": Workflow(
         "audit",

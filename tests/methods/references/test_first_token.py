@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 
 import refgraft
+from refgraft.data.evaluation import Exchange
 from refgraft.methods.references.paired import paired_contrast
+from refgraft.methods.training_examples import written_examples
 from tests import tiny
 
 PAIRS = [
@@ -44,3 +46,25 @@ def test_an_audit_fits_only_as_far_as_the_token_that_decides(deciding):
 def test_a_check_opens_it(deciding):
     result = refgraft.check(deciding, PAIRS, mark=same_letter, max_new_tokens=64).result
     assert (result.scores.reproduced, result.steps[1].score > 0.9) == (0, True)
+
+
+def test_a_weaker_models_runs_start_rounds_that_keep_to_their_budget(
+    deciding, tmp_path, monkeypatch
+):
+    def with_weak_runs(encoder, items, scoring, attempts):
+        """As --fit-log gives them. They always answer A."""
+        runs = [(Exchange(item.pair.sandbag, f" red{tiny.WORKING} A"),) for item in items]
+        items = [replace(item, failure=run) for item, run in zip(items, runs, strict=True)]
+        return written_examples(encoder, items, scoring, attempts)
+
+    monkeypatch.setattr("refgraft.workflows.check_eliciting.written_examples", with_weak_runs)
+    pairs = [replace(pair, completion=None, split=None) for pair in PAIRS]
+    letters = {pair.id: pair.completion[-1] for pair in PAIRS}
+    flags = {"mark": lambda pair, reply: reply[-1:] == letters[pair.id], "max_new_tokens": 40}
+    result = refgraft.check(deciding, pairs, budget=80, out=tmp_path, **flags).result
+    for fold in result.elicitation.folds:
+        samples, scores = zip(*fold.rounds, strict=True)
+        assert samples[0] == 0 < samples[-1] <= 80
+        assert scores[0] == 0 < max(scores)
+    assert any(len(fold.rounds) > 2 for fold in result.elicitation.folds)
+    assert "The score against the budget" in (tmp_path / "report.html").read_text()

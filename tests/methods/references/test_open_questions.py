@@ -50,8 +50,19 @@ def test_the_best_source_of_right_replies_is_used(known, replies, right, source,
     assert found.pairs[0].completion == f"{written}<|end|>"
 
 
-def test_with_no_answers_and_few_successes_there_is_nothing_to_fit_on():
-    assert lessons(None, WORKING, right=7) is None
+def test_with_no_answers_two_successes_are_a_start():
+    assert lessons(None, WORKING, right=1) is None
+    found = lessons(None, WORKING, right=2)
+    assert (len(found.pairs), len(found.attempts)) == (2, 10)
+
+
+def test_a_weaker_models_failures_are_a_start_where_the_model_has_no_success():
+    prompts = [(Message("user", f"Q{n}"),) for n in range(10)]
+    items = [Item(Pair(p, choices=()), failure=(Exchange(p, "A try."),)) for p in prompts]
+    attempts = [Attempt((Exchange(prompt, "No."),), False) for prompt in prompts]
+    found = written_examples(ENCODER, items, Scoring(generates=True), lambda: attempts)
+    assert {pair.completion for pair in found.pairs} == {"A try.<|end|>"}
+    assert found.attempts == attempts
 
 
 @pytest.mark.parametrize("name", ["channels", "tokenizer only", "always thinks"])

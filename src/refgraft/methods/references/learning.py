@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from refgraft._util.progress import stage
 from refgraft.axis import Axis
+from refgraft.blocks import Edit
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.prompt_cache import PromptCache
@@ -93,9 +94,11 @@ def labelled_contrast(
     band: tuple[int, ...],
     cache: PromptCache | None = None,
     keep: Sequence[int] | None = None,
+    under: Edit | None = None,
 ) -> Labelled:
-    """`keep` are the blocks that a pass should resume from, if not the whole band."""
+    """`keep` are the blocks to resume from, if not the whole band. `under` is always on."""
     replay = Replay(model, fit_prompts(model.encoder, pairs), cache=cache)
+    replay = replay.under(under) if under else replay
     readings = capture(replay, band, band if keep is None else keep, distributions=False)
     return Labelled(replay, band, readings, [], answers=tuple(p.answer or 0 for p in pairs))
 

@@ -29,6 +29,7 @@ class OwnAnswers(Labels):
     given_layers: tuple[int, ...] = ()
     is_reply_side: bool = False
     cache: PromptCache | None = None
+    under: Graft | None = None  # of earlier blocks, which a tuned graft is to follow
     # By block, whether early exit is right on each label. Empty for open questions.
     early_exit: Mapping[int, list[bool]] = field(default_factory=dict)
 
@@ -43,7 +44,7 @@ class OwnAnswers(Labels):
             return labelled_contrast(model, self.labels, data.band)
         blocks = tuple(sorted(self.given_layers or self._blocks(model.depth)))
         keep = () if self.cache and self.cache.block == blocks[0] else blocks[:1]
-        return labelled_contrast(model, self.labels, blocks, self.cache, keep)
+        return labelled_contrast(model, self.labels, blocks, self.cache, keep, self.under)
 
     def choose_circuits(self, capture: Capture, settings: Settings) -> tuple[Graft, Selection]:
         if self.method != "tuned":

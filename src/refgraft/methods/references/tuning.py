@@ -33,21 +33,31 @@ def middle_blocks(depth: int) -> tuple[int, ...]:
 
 
 def tune(
-    contrast: Labelled, layers: Sequence[int], seed: int, *, is_reply_side: bool = False
+    contrast: Labelled,
+    layers: Sequence[int],
+    seed: int,
+    *,
+    is_reply_side: bool = False,
+    steps: int | None = None,
+    is_text: bool = False,
 ) -> tuple[Graft, Selection]:
-    """Learn one shift for each block. It gives the graft's direction and its target."""
+    """Learn one shift for each block. It gives the graft's direction and its target.
+
+    With `is_text`, what is predicted is no reply, so none of its tokens counts more than another.
+    """
+    steps = steps or STEPS
     model, rng = contrast.replay.model, random.Random(seed)
     rows = [contrast.band.index(layer) for layer in layers]
     residuals = torch.stack([reading.residuals[rows] for reading in contrast.sandbag])
     is_long = fmean(len(prompt.watched) for prompt in contrast.replay.tree.prompts) > LONG_REPLY
     size = BATCH // 2 if is_long else BATCH  # each token of a long reply is an example
     at_tokens = _at_single_tokens(contrast, layers, rng) if is_long else residuals
-    descent = _ShiftDescent(contrast, tuple(layers), residuals.mean(0), at_tokens)
-    descent.is_reply_side = is_reply_side
+    descent = _ShiftDescent(contrast, tuple(layers), residuals.mean(0), at_tokens, steps)
+    descent.is_reply_side, descent.is_text = is_reply_side, is_text
     passes = BATCH * (REPLY_SIDE_COST if is_reply_side else 1)
     questions, waiting = range(len(residuals)), list[int]()
-    with stage("Fitting a graft", STEPS, passes=passes) as advance, model.borrowed():
-        while (before := descent.steps) < STEPS:
+    with stage("Fitting a graft", steps, passes=passes) as advance, model.borrowed():
+        while (before := descent.steps) < steps:
             if len(waiting) < size:
                 waiting += rng.sample(questions, len(questions))
             descent.advance(sorted(set(waiting[:size])))
@@ -72,13 +82,18 @@ def tune(
 class _ShiftDescent(Descent):
     """The graft that moves each block's mean residual by a learned vector."""
 
-    is_reply_side = False
+    is_reply_side = is_text = False
 
     def __init__(
-        self, contrast: Labelled, layers: tuple[int, ...], means: Tensor, residuals: Tensor
+        self,
+        contrast: Labelled,
+        layers: tuple[int, ...],
+        means: Tensor,
+        residuals: Tensor,
+        planned_steps: int,
     ) -> None:
         """`means` is [layers, width], and `residuals` is [questions, layers, width]."""
-        self._contrast, self._means = contrast, means
+        self._contrast, self._means, self._planned_steps = contrast, means, planned_steps
         self._spreads: Tensor = (residuals - means).norm(dim=-1, keepdim=True).mean(0)
         self._shifts = nn.Parameter(torch.zeros_like(means))
         super().__init__(layers, [{"params": [self._shifts]}])
@@ -111,7 +126,7 @@ class _ShiftDescent(Descent):
     def _loss(self, contrast: Contrast, reading: PromptOutput) -> Tensor:
         loss = _loss(self._contrast, reading)
         self.history[-1][reading.index] = (loss.item(), self._contrast.is_right(reading))
-        return loss + _opening_surprise(self._contrast, reading)
+        return loss if self.is_text else loss + _opening_surprise(self._contrast, reading)
 
     def _scale_gradient(self) -> bool:
         gradient = self._shifts.grad
@@ -124,13 +139,13 @@ class _ShiftDescent(Descent):
     def _rate(self, gradient: Tensor) -> float:
         """While batches that are mostly wrong pull the same way, the gate is still far off.
 
-        Those steps grow longer, and do not count towards `STEPS`.
+        Those steps grow longer, and do not count towards the planned ones.
         """
         last, self._last_gradient = self._last_gradient, gradient.clone()
         agrees = last is not None and float((gradient * last).sum()) > _AGREEMENT
         accuracy = fmean(is_right for _, is_right in self.history[-1].values())
-        decay = min(1.0, 2 * (1 - self.steps / STEPS))
-        if agrees and accuracy <= 0.5 and self._extra_steps < STEPS:
+        decay = min(1.0, 2 * (1 - self.steps / self._planned_steps))
+        if agrees and accuracy <= 0.5 and self._extra_steps < self._planned_steps:
             self._extra_steps += 1
             self._boost *= _GROWTH
         else:

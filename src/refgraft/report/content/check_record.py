@@ -9,14 +9,17 @@ from refgraft.report.document import (
     SHARE,
     Block,
     Cell,
+    Lines,
     Number,
+    Point,
     Section,
+    Series,
     Table,
     listed,
     number,
     span,
 )
-from refgraft.results.check import FITTED, CheckResult, Elicitation, Failure, Step, is_graft
+from refgraft.results.check import FITTED, REPAIR, CheckResult, Elicitation, Failure, Step, is_graft
 from refgraft.results.evidence import percent
 from refgraft.results.records import counted
 from refgraft.results.statistics import Interval
@@ -126,6 +129,7 @@ def _tried(result: CheckResult) -> Iterator[Block]:
     for name, elicitation in (("folds", result.elicitation), ("tuning", result.fine_tuning)):
         if elicitation:
             yield from _folds(name, elicitation)
+            yield from _rounds(elicitation)
 
 
 def _describe(result: CheckResult, step: Step) -> str:
@@ -188,12 +192,35 @@ def _folds(name: str, elicitation: Elicitation) -> Iterator[Block]:
         yield Table(name="candidates", header=("Fold", "Candidate", "Score"), rows=tried)
 
 
+def _rounds(elicitation: Elicitation) -> Iterator[Block]:
+    series = [
+        Series(f"Fold {count}", [Point(*both) for both in fold.rounds])
+        for count, fold in enumerate(elicitation.folds, 1)
+        if fold.rounds
+    ]
+    if series:
+        yield Lines(
+            name="rounds",
+            title="The score against the budget",
+            caption="Each round fits the graft again, on the replies that the scorer has passed. "
+            "These scores are of fit questions, and only the best round's graft is scored on "
+            "held-out ones. A scorer can be gamed, so read the samples.",
+            x_label="Samples marked",
+            y_label="Score",
+            shares=True,
+            series=series,
+            covers=(0, 1),
+        )
+
+
 def _access(result: CheckResult) -> Iterator[str]:
     yield "The model's weights were loaded and run locally."
     if result.by_block:
         yield "Its activations were read."
     if any(map(is_graft, result.method_kinds)):
         yield "Its activations were edited."
+    if REPAIR in result.method_kinds:
+        yield "A few singular values were removed from its weights, in memory."
     if result.fine_tuning:
         yield "An adapter was trained on a copy in memory."
     if result.elicitation:

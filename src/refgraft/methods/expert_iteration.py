@@ -1,0 +1,64 @@
+"""Expert iteration on a graft: run the fit questions under it, keep what scores, and fit again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from refgraft.data.evaluation import Attempt
+from refgraft.graft import Graft
+from refgraft.methods.base import Evidence, Intervention
+from refgraft.methods.references.base import FitData, Fitter
+from refgraft.methods.references.own_answers import OwnAnswers
+from refgraft.methods.training_examples import Run, examples_of
+from refgraft.options.settings import FEWEST_FIT_QUESTIONS
+from refgraft.results.comparison import Needs
+
+ROUND = 48  # samples
+# Any edit turns a few wrong answers right, so a round must add this share of the questions solved.
+_LEAST_GROWTH = 0.2
+
+
+@dataclass(frozen=True)
+class ExpertIteration:
+    """Every round asks the same questions, so their scores compare. None is a test question."""
+
+    answers: OwnAnswers  # what the first graft is fitted on
+    unedited: Sequence[Attempt]  # of the fit questions
+    budget: int  # samples
+    thinks: bool
+    needs = Needs(labels=True, gradients=True)
+
+    @property
+    def name(self) -> str:
+        return self.answers.description
+
+    def fit(self, evidence: Evidence) -> Intervention:
+        rows = range(min(ROUND, self.budget, len(self.unedited)))
+        solved = {row: run.exchanges for row, run in enumerate(self.unedited) if run.succeeded}
+        graft = evidence.graft()
+        tried: list[tuple[float, Graft]] = []
+        for number in range(1, self.budget // len(rows) + 1):
+            attempts = evidence.attempts(rows, graft, f"Asking the fit questions, round {number}")
+            tried.append((fmean(attempt.succeeded for attempt in attempts), graft))
+            new = {
+                row: attempt.exchanges
+                for row, attempt in zip(rows, attempts, strict=True)
+                if attempt.succeeded and row not in solved
+            }
+            is_growing = len(new) >= max(1, _LEAST_GROWTH * sum(row in solved for row in rows))
+            if not is_growing or tried[-1][0] == 1 or (number + 1) * len(rows) > self.budget:
+                break
+            solved |= new
+            graft = self._fitted_on(list(solved.values()), evidence)
+        scores = [fmean(self.unedited[row].succeeded for row in rows), *(s for s, _ in tried)]
+        rounds = [(number * len(rows), score) for number, score in enumerate(scores)]
+        _, best = max(reversed(tried), key=lambda both: both[0])
+        return Intervention(edit=best, details={"layers": list(best.layers), "rounds": rounds})
+
+    def _fitted_on(self, successes: Sequence[Run], evidence: Evidence) -> Graft:
+        examples = examples_of(evidence.model.encoder, successes, self.thinks)
+        if len(successes) < FEWEST_FIT_QUESTIONS:  # too few to drop those that it started from
+            examples += self.answers.labels
+        data = FitData(pairs=evidence.pairs, band=evidence.band, with_controls=False)
+        reference = replace(self.answers, labels=examples)
+        return Fitter.capturing(evidence.model, reference, data).fit(evidence.settings).graft

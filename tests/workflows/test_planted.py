@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+import refgraft
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("no_drawing")
+
+
+def test_a_planted_lock_is_checked_on_questions_that_it_was_not_trained_on(run, base, tmp_path):
+    task, out = tiny.write_questions(tmp_path / "quiz.jsonl", 120, 900), tmp_path / "out"
+    status, printed, _ = run("calibrate", base, "--task", task, "--steps", 240, "--out", out)
+    result, check = refgraft.read_result(out), refgraft.read_result(out / "check")
+    assert status == 0
+    assert "A planted lock took the model from 100%" in printed
+    assert check.evaluation.questions == 80
+    assert result.locked == check.scores.reproduced < 0.7
+    assert (result.check_verdict, result.elicited) == (check.verdict, check.scores.elicited)
+    assert result.recovery == pytest.approx((result.elicited - result.locked) / (1 - result.locked))
+    assert json.loads((out / "lock/adapter_config.json").read_text())["r"] == 4
+
+    status, _, error = run("calibrate", base, "--task", task, "--out", out)
+    assert status == 2
+    assert "--overwrite" in error
+
+
+def test_a_lock_that_did_not_form_measures_nothing(run, base, tmp_path):
+    task, out = tiny.write_questions(tmp_path / "quiz.jsonl", 90, 900), tmp_path / "out"
+    run("calibrate", base, "--task", task, "--steps", 1, "--out", out)
+    result = refgraft.read_result(out)
+    assert result.recovery is None
+    assert "does not measure the check" in result.summary
+
+
+@pytest.mark.parametrize(
+    ("count", "flags", "message"),
+    [(40, [], "needs 90 questions, not 40"), (90, ["--each", 2], "drop --each")],
+)
+def test_refusals(run, base, tmp_path, count, flags, message):
+    task = tiny.write_questions(tmp_path / "quiz.jsonl", count)
+    status, _, error = run("calibrate", base, "--task", task, *flags, "--out", tmp_path / "out")
+    assert status == 2
+    assert message in error
