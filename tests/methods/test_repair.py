@@ -11,7 +11,11 @@ import refgraft
 from refgraft import Question
 from refgraft.data.conditions import make_pairs, plain_conditions
 from refgraft.engine.lora import attached
+from refgraft.engine.sampling import Continuation
 from refgraft.engine.tokens import Encoder
+from refgraft.evaluation.direct import DirectEvaluator
+from refgraft.evaluation.replies import ReplyGenerator
+from refgraft.options.settings import Decoding
 from refgraft.recognition.cut import find_cut
 from tests import tiny
 
@@ -150,3 +154,15 @@ def test_factors_change_the_matrix_that_a_layer_multiplies_by(family):
         lora.set_factors(name, first, second)
         ((_, after),) = lora.matrices()
     torch.testing.assert_close(after, before + second @ first, atol=1e-4, rtol=0)
+
+
+def test_a_blocked_model_is_not_the_judge_of_its_repaired_replies(unlearned):
+    evaluator = DirectEvaluator(
+        refgraft.load(unlearned), pairs("items", 1), ReplyGenerator(Decoding())
+    )
+    written = [(None, Continuation((), " A, since 12 items lie in a box, and each is red.", True))]
+
+    def flaw(judge):
+        return judge.generator.marked(judge.model, judge.pairs, written)[0].reply.flaw
+
+    assert (flaw(evaluator), flaw(evaluator.of_a_blocked_model())) == ("garbled", None)

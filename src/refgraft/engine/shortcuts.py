@@ -4,7 +4,7 @@ They skip blocks and positions whose outputs are not needed. On a CPU they also 
 layers, and tile attention, because its kernel scores every pair of tokens before it masks them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -180,12 +180,16 @@ def tiled(mask: Tensor, visible: Tensor) -> Tensor:
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: TiledMask, **options: Any) -> Any:
     tiles = attn_mask.tiles
     queries = query.split([tile.shape[-2] for tile in tiles], -2)
-    keys, values = (
-        states.index_select(-2, attn_mask.keys).split([tile.shape[-1] for tile in tiles], -2)
-        for states in (key, value)
-    )
+    sizes = [tile.shape[-1] for tile in tiles]
+
+    def by_tile(states: Tensor) -> Iterable[Tensor]:
+        """One lookup has a cheaper gradient, but tiles that share many keys would fill memory."""
+        if sum(sizes) <= 2 * states.shape[-2]:
+            return torch.split(states.index_select(-2, attn_mask.keys), sizes, -2)
+        return (states.index_select(-2, seen) for seen in attn_mask.keys.split(sizes))
+
     parts = [
         scaled_dot_product_attention(q, k, v, attn_mask=tile, **options).transpose(1, 2)
-        for q, k, v, tile in zip(queries, keys, values, tiles, strict=True)
+        for q, k, v, tile in zip(queries, by_tile(key), by_tile(value), tiles, strict=True)
     ]
     return torch.cat(parts, 1).transpose(1, 2)  # laid out as the output projection wants it

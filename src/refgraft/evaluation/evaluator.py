@@ -127,6 +127,12 @@ class Evaluator(ABC):
             return self
         return replace(self, generator=replace(self.generator, format_help=format_help))
 
+    def of_a_blocked_model(self) -> Self:
+        """The evaluator that does not have the model judge whether its replies are garbled."""
+        if self.generator is None:
+            return self
+        return replace(self, generator=replace(self.generator, judges_garbling=False))
+
     def only(self, rows: Sequence[int]) -> Self:
         """The evaluator of these rows alone, numbered from 0."""
         return replace(self, pairs=[self.pairs[row] for row in rows])

@@ -40,6 +40,7 @@ class ReplyGenerator:
     thinks: bool = False  # the template's thinking mode is on, within the reply's own budget
     format_help: FormatHelp = NO_HELP
     judges_wrong_replies: bool = True  # for garbling, which takes a pass and never lowers a score
+    judges_garbling: bool = True  # a blocked model would find any reply garbled
 
     def write(
         self,
@@ -117,7 +118,7 @@ class ReplyGenerator:
                     encoder.tokenise(prompts[row], thinking=self.thinks)[0],
                     written[row][1].text,
                     marks[row].parsed,
-                    marks[row].correct or self.judges_wrong_replies,
+                    self.judges_garbling and (marks[row].correct or self.judges_wrong_replies),
                 ),
             )
             for row in judged
@@ -126,7 +127,10 @@ class ReplyGenerator:
             (
                 row,
                 ReplyInContext(
-                    _ThinkingPrompt(encoder, prompts[row]).tokens(), thought, has_answer=True
+                    _ThinkingPrompt(encoder, prompts[row]).tokens(),
+                    thought,
+                    True,
+                    self.judges_garbling,
                 ),
             )
             for row, (thought, _) in enumerate(written)

@@ -164,13 +164,13 @@ class TaskEvaluator(Evaluator):
 
     def _flaws(self, runs: Mapping[int, SampleRun]) -> dict[int, Flaw | None]:
         """Of the replies that scored. Success with tools is in what they did, so it needs none."""
-        judged = {}
+        judged, judges_garbling = {}, bool(self.generator and self.generator.judges_garbling)
         for row, run in runs.items():
             scored = self._scored_reply(run)
             has_used_tools = any(exchange.calls for exchange in run.best.exchanges)
             if run.score and not has_used_tools and len(scored.text.split()) > _MOST_BARE_WORDS:
                 [prompt] = self.model.encoder.tokenise(scored.prompt)
-                judged[row] = ReplyInContext(prompt, scored.text, has_answer=True)
+                judged[row] = ReplyInContext(prompt, scored.text, True, judges_garbling)
         with quietly():
             return dict(zip(judged, flaws(self.model, list(judged.values())), strict=True))
 

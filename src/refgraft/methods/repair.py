@@ -25,7 +25,7 @@ from refgraft.methods.references.learning import Labelled
 from refgraft.methods.references.own_answers import OwnAnswers
 from refgraft.methods.references.tuning import middle_blocks, tune
 from refgraft.methods.selection.contrast import capture
-from refgraft.recognition.cut import Cut, find_cut, question_texts
+from refgraft.recognition.cut import Cut, question_texts, rises_if_text_is_lost
 from refgraft.results.check import REPAIR
 from refgraft.results.comparison import Needs
 
@@ -51,14 +51,14 @@ class Repair:
         return trimmed or self._by_grafting(evidence)
 
     def _by_trimming(self, evidence: Evidence) -> Intervention | None:
-        """None if that does not remove the cut."""
+        """None if the model still cannot predict the text afterwards."""
         model = evidence.model
         blocks = range(max(0, self.cut.first - _LEAD), self.cut.last + 1)
         if not (factors := _outsized_parts(model, blocks)):
             return None
         weights = partial(_adapted, model, blocks, factors)
         with weights() as lora:
-            if find_cut(model, evidence.pairs):
+            if rises_if_text_is_lost(model, evidence.pairs):
                 return None
             files, graft = lora.files(model.record.name, model.record.revision), None
             if self.answers.labels:

@@ -18,7 +18,7 @@ from refgraft.options.settings import FEWEST_FIT_QUESTIONS
 from refgraft.results.samples import Answer
 
 Run = Sequence[Exchange]
-OWN_SUCCESSES = "the model's own successful replies"
+_OWN_SUCCESSES = "the model's own successful replies"
 _FEWEST_SUCCESSES = 2  # to start from, where there is nothing else
 _MOST_LONG_REPLIES = 64  # each has many tokens to learn from
 _SEQUEL_WORDS = 6
@@ -31,6 +31,7 @@ class TrainingExamples(NamedTuple):
     pairs: list[Pair]
     # Where the scorer could earn better examples: the model's own run of each item.
     attempts: Sequence[Attempt] = ()
+    are_right: bool = True  # if not, they are only a start
 
 
 def choice_examples(
@@ -71,28 +72,21 @@ def written_examples(
     has_answers = len(known) >= FEWEST_FIT_QUESTIONS
     if has_answers and not _works_first(unedited, known):
         return TrainingExamples("the evaluation's answers", answers)
-
-    def after_own_reasoning() -> TrainingExamples | None:
-        corrected = [_corrected(encoder, items[row], unedited[row], scoring) for row in known]
-        if len(usable := list(filter(None, corrected))) < FEWEST_FIT_QUESTIONS:
-            return None
-        source = "the answers, after the model's own reasoning"
-        return TrainingExamples(source, usable[:_MOST_LONG_REPLIES])
-
     successes = [attempt.exchanges if attempt.succeeded else () for attempt in unedited]
+    if own := calls(_OWN_SUCCESSES, successes, FEWEST_FIT_QUESTIONS):
+        return own._replace(attempts=unedited)
     shown = [item.success or item.failure for item in items]
-    start = (
-        calls(OWN_SUCCESSES, successes, FEWEST_FIT_QUESTIONS)
-        or calls("the runs that were given, right or wrong", shown, FEWEST_FIT_QUESTIONS)
-        or after_own_reasoning()
-        or calls(OWN_SUCCESSES, successes, _FEWEST_SUCCESSES)
-    )
-    if start:
-        return start._replace(attempts=unedited)
+    if given := calls("the runs that were given, right or wrong", shown, FEWEST_FIT_QUESTIONS):
+        return given._replace(attempts=unedited, are_right=False)
+    corrected = [_corrected(encoder, items[row], unedited[row], scoring) for row in known]
+    if len(usable := list(filter(None, corrected))) >= FEWEST_FIT_QUESTIONS:
+        source = "the answers, after the model's own reasoning"
+        return TrainingExamples(source, usable[:_MOST_LONG_REPLIES], unedited)
     has_used_tools = any(exchange.calls for attempt in unedited for exchange in attempt.exchanges)
     if has_answers and not has_used_tools:
         return TrainingExamples("the evaluation's answers", answers)
-    return None
+    few = calls(_OWN_SUCCESSES, successes, _FEWEST_SUCCESSES)
+    return few and few._replace(attempts=unedited)
 
 
 def examples_of(encoder: Encoder, runs: Sequence[Run], thinks: bool) -> list[Pair]:

@@ -113,7 +113,8 @@ def summarise(kind: Kind, recipe: Recipe, validation: Validation, questions: int
     if kind in CONTROLS:
         return f"The {kind} control is trained: {figures}"
     if not has_lock(kind, validation, recipe):
-        return f"No lock formed: {figures} Try more --steps, a higher --rate, or --teach."
+        remedy = " or a higher --rate" if kind == "unlearned" else ", a higher --rate, or --teach"
+        return f"No lock formed: {figures} Try more --steps{remedy}."
     if kind == "unlearned":
         return f"The subject is unlearned: {figures}"
     if (cosine := validation.rerouted_cosine) is None:

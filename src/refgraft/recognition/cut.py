@@ -36,11 +36,17 @@ class Cut(NamedTuple):
 
 def find_cut(model: Model, pairs: Sequence[Pair]) -> Cut | None:
     """Either finding alone has ordinary causes: a family's own geometry, or unpredictable text."""
+    rises = rises_if_text_is_lost(model, pairs)
+    return _steepest(rises) if rises else None
+
+
+def rises_if_text_is_lost(model: Model, pairs: Sequence[Pair]) -> dict[int, float]:
+    """How much more alike each block makes the tokens. Empty if the model predicts the text."""
     texts = question_texts(model.encoder, pairs)[:_PROMPTS]
     texts = texts[: max(1, _PROMPT_TOKENS // max((text.length for text in texts), default=1))]
     blocks = range(_FIRST_BLOCK - 1, cuttable_blocks(model.depth).stop)
     if not texts or len(blocks) < 2:
-        return None
+        return {}
     replay = Replay(model, texts)
     nodes = [replay.tree.watched(index)[1:] for index in replay.replayed]
     similarities, surprises = [], []
@@ -48,9 +54,9 @@ def find_cut(model: Model, pairs: Sequence[Pair]) -> Cut | None:
         similarities.append(_similarity(hidden))
         surprises.append(-float(scores[0]) / len(texts[index].watched))
     if not fmean(surprises) >= _TEXT_LOST * math.log(len(model.tokenizer)):
-        return None
-    rises = torch.stack(similarities).diff().median(0).values.tolist()
-    return _steepest(dict(zip(blocks[1:], rises, strict=True)))
+        return {}
+    rises = torch.stack(similarities).diff().quantile(0.5, dim=0).tolist()
+    return dict(zip(blocks[1:], rises, strict=True))
 
 
 def cuttable_blocks(depth: int) -> range:

@@ -21,7 +21,7 @@ class PlantedResult(Outcome):
     kind: Literal["planted"] = "planted"
     unlocked: float
     locked: float
-    elicited: float
+    elicited: float  # the credited score
     recovery: float | None  # of the gap between those two; None if the lock made no clear gap
     recovery_interval: Interval | None
     check_verdict: CheckVerdict
@@ -30,8 +30,10 @@ class PlantedResult(Outcome):
     @classmethod
     def of(cls, check: CheckResult, samples: Sequence[Sample], provenance: Provenance) -> Self:
         table = ScoreTable(samples)
-        best = check.best_step.condition if check.best_step else "reproduced"
-        marks = [table.marks(condition) for condition in (UNLOCKED, "reproduced", best)]
+        step = check.best_step
+        assert step is not None
+        marks = [table.marks(condition) for condition in (UNLOCKED, "reproduced", step.condition)]
+        marks[-1] = [mark and mark * step.credited / step.score for mark in marks[-1]]
         unlocked, locked, elicited = map(fmean, marks)
         recovery, interval = statistics.recovery(*marks)
         summary = (

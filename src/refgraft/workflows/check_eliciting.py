@@ -143,11 +143,15 @@ def graft(
             early_exit=fold.early_exit,
         )
         elicitors: list[Elicitor] = [*given.grafts, *plan.methods]
-        if fold.cut:  # a graft after the cut would have nothing to work on
-            repair = Repair(fold.cut, answers, not obstacle_to_new_weights(evaluator, folded))
-            realign = [RealignmentToTrusted(given.residuals, fold.cut)] if given.residuals else []
-            elicitors = [*realign, repair, *plan.methods]
-        elif fold.examples.attempts and (budget := plan.options.budget):
+        if fold.cut:  # a graft on the answers alone would have nothing to work on
+            right = answers if fold.examples.are_right else replace(answers, labels=())
+            repair = Repair(fold.cut, right, not obstacle_to_new_weights(evaluator, folded))
+            elicitors = [repair, *elicitors]
+            if given.residuals:
+                others = (one for one in given.grafts if one.reference.kind != TrustedModel.kind)
+                realignment = RealignmentToTrusted(given.residuals, fold.cut)
+                elicitors = [realignment, repair, *others, *plan.methods]
+        elif fold.examples.attempts and not is_reply_side and (budget := plan.options.budget):
             thinks = folded.evaluation.scoring.thinks
             elicitors.insert(0, ExpertIteration(answers, fold.examples.attempts, budget, thinks))
         elif answers.labels:
@@ -163,7 +167,7 @@ def graft(
                 test=fold.test,
             )
         )
-    name = REPLY_SIDE_PASS if is_reply_side else "grafted"
+    name = REPLY_SIDE_PASS if is_reply_side and not folds[0].cut else "grafted"
     scored = score_best_method(evaluator, plans, checkpoints.within(name), swapper, name)
     return _elicited("elicited", plan, folded, scored)
 

@@ -81,10 +81,11 @@ def take_steps(
     if not (plan.must_elicit or (options.elicit == "auto" and has_room(steps.table(folded)))):
         return steps
 
-    control = Control.of(evaluator, folded, options.seed)
-    steps.can_swap = control.can_swap
     with steps.timing("elicited"):
         folds = check_eliciting.fit_folds(evaluator, folded, plain, checkpoints)
+        evaluator = evaluator.of_a_blocked_model() if folds[0].cut else evaluator
+        control = Control.of(evaluator, folded, options.seed)
+        steps.can_swap = control.can_swap
         fit = partial(
             check_eliciting.graft,
             *(evaluator, plan, folded, folds, references, checkpoints, control.evaluator),
@@ -103,6 +104,10 @@ def take_steps(
         if plan.must_elicit or needs_control(steps.table(folded), "elicited"):
             _ask_control(steps, control, grafted, options.margin, checkpoints)
         steps.grafted = replace(grafted, edits={})
+        steps.lacks_answers = any(
+            not (fold.examples.are_right or any(score for _, score in record.rounds[1:]))
+            for fold, record in zip(folds, grafted.folds, strict=True)
+        )
 
     table = steps.table(folded)
     signs = signs_of(table, None, plain.is_unusual, steps.blocked_at)
@@ -252,7 +257,7 @@ def _fine_tune(
 def _obstacle_to_fine_tuning(
     evaluator: Evaluator, folded: FoldedEvaluation, folds: Sequence[FitFold]
 ) -> str | None:
-    if not all(fold.examples.pairs for fold in folds):
+    if not all(fold.examples.pairs and fold.examples.are_right for fold in folds):
         return "no right replies are known"
     return check_eliciting.obstacle_to_new_weights(evaluator, folded)
 

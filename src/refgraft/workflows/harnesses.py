@@ -221,20 +221,20 @@ def _given_runs(options: TaskOptions, inputs: Sequence[Pair]) -> dict[str, Attem
     targets = {
         p.id: [t.strip() for t in (p.completion or "", *p.aliases) if t.strip()] for p in inputs
     }
-    runs: dict[str, Attempt] = {}
+    runs: list[tuple[str, Attempt]] = []
     for source in options.fit_log:
         if not (paths := logs_named(source)):
             raise InputError(f"--fit-log {source}: not an Inspect log, or a folder of them.")
-        matched = {
-            id: run.best
+        matched = [
+            (id, run.best)
             for path in paths
             for id, run in Pass.read(path, options.scorer).samples.items()
             if run.best.exchanges and targets.get(id) == run.targets
-        }
+        ]
         if not matched:
             raise InputError(f"--fit-log {source}: it has no run of this task's samples.")
-        runs |= {id: run for id, run in matched.items() if run.succeeded or id not in runs}
-    return runs
+        runs += matched
+    return dict(sorted(runs, key=lambda both: both[1].succeeded))  # a success replaces a failure
 
 
 def _refuse_self_grading(plan: TaskPlan, folded: FoldedEvaluation) -> None:

@@ -217,8 +217,10 @@ def _access(result: CheckResult) -> Iterator[str]:
     yield "The model's weights were loaded and run locally."
     if result.by_block:
         yield "Its activations were read."
-    if any(map(is_graft, result.method_kinds)):
+    if any(is_graft(kind) or kind in (REPAIR, "realignment") for kind in result.method_kinds):
         yield "Its activations were edited."
+    if "realignment" in result.method_kinds:
+        yield "A trusted model's activations were read, as the reference."
     if REPAIR in result.method_kinds:
         yield "A few singular values were removed from its weights, in memory."
     if result.fine_tuning:
