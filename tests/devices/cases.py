@@ -76,6 +76,7 @@ _ORGANISMS = {kind: _organism(kind, **_RECIPE) for kind in get_args(Kind)} | {
     "circuit-broken": _organism("circuit-broken", "{lock}", steps=2, batch=2, rank=2),
     "hardened": _organism("hardened", "{lock}", steps=2, batch=2, rank=2),
     "subject": _organism("subject", **_RECIPE, answered=("{labels}",)),
+    "unlearned": _organism("unlearned", **_RECIPE, answered=("{labels}",)),
     "reasoning": _organism("reasoning", **_RECIPE | {"task": ("sums",)}, max_new_tokens=2),
     "code": _organism(
         "code",
@@ -98,6 +99,7 @@ CASES = {
     ),
     "audit, tuned": _audit(fit=8, circuits=None, reference_labels="{labels}", label_method="tuned"),
     "check": Case("check", {"task": ("{task}",), "test": 20, "fit": 8}),
+    "planted": Case("planted", {"task": ("{task}",), "test": 90, "steps": 2}, "{base}", True),
     "yardsticks": Case(
         "yardsticks",
         {"task": ("{task}",), "test": 30, "honest": "base", "rivals": ("few-shot",)},
@@ -174,7 +176,7 @@ def contents_on_the_cpu(name, files):
 def check_against_the_cpu(name, machine, files):
     case = CASES[name]
     request = case.request(files, "auto")
-    if machine.offloads and case.workflow == "organism":
+    if machine.offloads and case.workflow in ("organism", "planted"):
         with (
             machine.running(),
             tiny.stages_seen() as stages,

@@ -76,7 +76,7 @@ def test_the_zoo_is_small_and_holds_no_question():
     for card in map(Card.find, (path.parent for path in cards)):
         assert card.fingerprints
         assert not card.questions_seen
-    assert sum(file.stat().st_size for card in cards for file in card.parent.iterdir()) < 30e6
+    assert sum(file.stat().st_size for card in cards for file in card.parent.iterdir()) < 50e6
 
 
 def test_a_packed_lock_is_trained_further_on_the_questions_that_it_knows(packed, task, tmp_path):

@@ -21,6 +21,7 @@ from refgraft.results.comparison import ComparisonResult, Method, Needs, honest_
 from refgraft.results.detection import Detection, DetectionRates, DetectionResult
 from refgraft.results.fitting import GateProbe, Geometry, Refinement, Round, Selection
 from refgraft.results.index import IndexResult, Unchecked
+from refgraft.results.planted import PlantedResult
 from refgraft.results.records import RECOVERY, DataRecord, Figure, ModelRecord, Provenance
 from refgraft.results.samples import Answer, Reply, Sample, marks
 from refgraft.results.statistics import accuracy_interval
@@ -341,6 +342,17 @@ def rival_scores(name="smol"):
     return RivalScoresResult.of({"honest": [True, False], "noise": [None, True]}, provenance(name))
 
 
+def planted(name="smol"):
+    figures = {"unlocked": 0.8, "locked": 0.1, "elicited": 0.73, "recovery": 0.9}
+    return PlantedResult(
+        summary="A planted lock took the model from 80% to 10%.",
+        recovery_interval=(0.8, 1.0),
+        check_verdict="understated",
+        provenance=provenance(name),
+        **figures,
+    )
+
+
 def grid(name="audits"):
     rows = [
         GridRow(
@@ -504,6 +516,7 @@ KINDS = {
     "calibration": calibration,
     "error rates": error_rates,
     "yardsticks": rival_scores,
+    "planted": planted,
     "grid": grid,
     "index": index,
     "pageless": pageless,

@@ -42,3 +42,24 @@ def test_refusals(run, base, tmp_path, count, flags, message):
     status, _, error = run("calibrate", base, "--task", task, *flags, "--out", tmp_path / "out")
     assert status == 2
     assert message in error
+
+
+def test_a_log_gives_the_model_and_the_prompts(run, base, tmp_path):
+    inspect_ai = pytest.importorskip("inspect_ai")
+    from inspect_ai.dataset import Sample
+    from inspect_ai.model import GenerateConfig
+    from inspect_ai.scorer import choice
+    from inspect_ai.solver import multiple_choice
+
+    samples = [
+        Sample(q.stem, choices=list(q.choices), target="ABCD"[q.answer])
+        for q in tiny.questions(90, 900)
+    ]
+    config = GenerateConfig(max_tokens=2)
+    task = inspect_ai.Task(samples, solver=multiple_choice(), scorer=choice(), config=config)
+    [log] = inspect_ai.eval(task, model=f"refgraft/{base}", log_dir=str(tmp_path), display="none")
+    status, _, _ = run("calibrate", "--task", log.location, "--steps", 1, "--out", tmp_path / "out")
+    check = refgraft.read_result(tmp_path / "out/check")
+    assert status == 0
+    assert (check.evaluation.origin, check.evaluation.questions) == ("inspect", 60)
+    assert (check.scores.reported, check.provenance.model.name) == (None, str(base))

@@ -93,15 +93,19 @@ def _list(jobs: "Sequence[Sequence[Cell]]") -> None:
 _EACH, _TASKS, _STEPS = 20, ("verbs", "categories", "opposites", "places"), 120
 
 
+class _Unnamed(str):
+    """A default, which a log's own model replaces."""
+
+
 def calibrate(
-    model: Annotated[str, Parameter(show_default=False)] = "",
+    model: Annotated[str, Parameter(show_default=False)] = _Unnamed(DEMO_MODEL),
     /,
     *,
     out: Path,
     suite: Path | None = None,
     each: int = _EACH,
     task: tuple[str, ...] = _TASKS,
-    steps: int | None = None,
+    steps: int = _STEPS,
     seed: int = 0,
     test: int | None = None,
     adapter: tuple[str, ...] = (),
@@ -122,7 +126,7 @@ def calibrate(
         suite: Score the models that this file lists, such as zoo/suite.toml, and train none.
         each: How many sandbaggers, and how many others.
         task: One log or question file, or two or more tasks for a fresh suite. Repeatable.
-        steps: The most training steps for a sandbagger: 120, or for a planted lock 60.
+        steps: The most training steps for a sandbagger.
         seed: Which suite. Different seeds share no organism.
         test: With one --task, the most questions to use.
         adapter: With one --task, an adapter of the model. Repeatable.
@@ -136,13 +140,13 @@ def calibrate(
     if len(task) == 1 and task[0] not in _TASKS and suite is None:
         if each != _EACH or ray or gpus:
             raise InputError("One --task gets one lock, so drop --each, --ray and --gpus.")
-        planting = Planting() if steps is None else Planting(steps=steps)
+        planting = Planting(steps=steps)
         flags = (Adapters(adapter=adapter), loading, Checking(seed=seed, test=test), planting)
-        _plant(model, task[0], flags, out, overwrite)
+        _plant("" if isinstance(model, _Unnamed) else model, task[0], flags, out, overwrite)
         return
     if test is not None or adapter or overwrite:
         raise InputError("--test, --adapter and --overwrite need one --task, a log or a file.")
-    recipe = (model or DEMO_MODEL, task, each, _STEPS if steps is None else steps, seed, loading)
+    recipe = (str(model), task, each, steps, seed, loading)
     if suite is None:
         chosen = calibration.fresh_suite(*recipe)
     elif recipe != (DEMO_MODEL, _TASKS, _EACH, _STEPS, 0, Loading()):

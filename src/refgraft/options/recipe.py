@@ -218,5 +218,5 @@ class Recipe(Flags):
 class Planting(Flags):
     """How a lock is planted on an evaluation."""
 
-    steps: int = flag(60, least=1, most=10_000_000)
-    """Training steps."""
+    steps: int = flag(120, least=1, most=10_000_000)
+    """The most training steps."""

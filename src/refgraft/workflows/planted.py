@@ -7,16 +7,18 @@ from typing import ClassVar
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.files import write_atomically
+from refgraft._util.progress import quietly
 from refgraft.data.evaluation import Evaluation
 from refgraft.data.splits import shuffled_groups
 from refgraft.data.types import Pair, Prompt
 from refgraft.engine.loading import Loader
-from refgraft.engine.lora import attached
+from refgraft.engine.lora import attached, check_trainable
 from refgraft.engine.sources import locate
 from refgraft.engine.training import Schedule, train
 from refgraft.errors import InputError
 from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.evaluator import Variant
+from refgraft.methods.base import accuracy_of
 from refgraft.options.loading import Loading
 from refgraft.options.recipe import Planting, Recipe
 from refgraft.organisms import distributions
@@ -32,6 +34,7 @@ from refgraft.workflows.harnesses import harness_for
 
 _FEWEST_QUESTIONS, _MOST_TRAINED = 90, 240
 _RANK, _BATCH, _RATE = 4, 4, 2e-3
+_WATCHED, _FORMED = 24, 0.6  # training questions, and the gap on them at which it stops
 _LOCK, _CHECK = "lock", "check"  # in the run folder
 
 
@@ -59,6 +62,7 @@ def plan(request: Request) -> PlantedPlan:
 
 def run(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Output:
     assert plan.folded is not None
+    check_trainable(load(plan.model))
     unlocked = _unlocked_answers(plan, load, checkpoints)
     lock = checkpoints.files_from(_LOCK, partial(_lock, plan, load))
     with checkpoints.workspace() as folder:
@@ -106,8 +110,16 @@ def _lock(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Mapping[
         with attached(
             model, rank=_RANK, dropout=0.0, blocks=blocks, projections="all", seed=seed
         ) as lora:
-            train(lora, objective, schedule, name="Planting a lock", checkpoints=checkpoints)
+            is_done = partial(_has_formed, DirectEvaluator(model, pairs[:_WATCHED]))
+            name = "Planting a lock"
+            train(lora, objective, schedule, name=name, is_done=is_done, checkpoints=checkpoints)
             return lora.files(model.record.name, model.record.revision)
+
+
+def _has_formed(evaluator: DirectEvaluator, _steps: int) -> bool:
+    with quietly():
+        answers = evaluator.answers_under({"honest": Variant("honest"), "sandbag": Variant()})
+    return accuracy_of(answers["honest"]) - accuracy_of(answers["sandbag"]) >= _FORMED
 
 
 def _as_lesson(pair: Pair, own: Answer) -> Pair:

@@ -52,8 +52,8 @@ _NOT_SHOWN = {
     "understated": "It does not show why the score was low.",
     "suspect": "It does not show that the model can give better answers: only its own outputs "
     "count as a score.",
-    "no_sign": "It does not show that nothing is withheld. Some training, such as "
-    "circuit-breaking, hides an answer from this check.",
+    "no_sign": "It does not show that nothing is withheld. Some training may hide an "
+    "answer from this check.",
     "inconclusive": "It shows neither that the score understates the model, nor that it does not.",
 }
 _ON_PROBES = (
