@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from refgraft._util.progress import stage
-from refgraft.blocks import DeviceCopies
+from refgraft.blocks import DeviceCopies, Edit
 from refgraft.data.types import Pair
 from refgraft.engine.devices import free_bytes
 from refgraft.engine.model import Model
@@ -23,6 +23,8 @@ from refgraft.engine.replay import Replay
 from refgraft.engine.templates import shared_length
 from refgraft.engine.tokens import Encoded
 from refgraft.methods.base import Evidence, Intervention
+from refgraft.methods.references.own_answers import OwnAnswers
+from refgraft.methods.repair import graft_after
 from refgraft.recognition.cut import Cut
 from refgraft.results.comparison import Needs
 
@@ -84,19 +86,35 @@ class TrustedResiduals:
 
 @dataclass(frozen=True)
 class RealignmentToTrusted:
-    """For a model that is cut off. The blocks after the cut are left to do their own work."""
+    """For a model that is cut off. The blocks after the cut get only the usual graft."""
 
     trusted: TrustedResiduals
     cut: Cut
+    answers: OwnAnswers
     name = "realignment"
-    needs = Needs()
+    needs = Needs(gradients=True)
 
     def fit(self, evidence: Evidence) -> Intervention:
         replay, wanted = Replay(evidence.model, self.trusted.prompts), self.trusted.residuals
         nodes, rows = np.unique(np.concatenate(_last_nodes(replay.tree)), return_index=True)
         blocks = range(min(self.cut.last + 1 + _BEYOND_THE_CUT, len(wanted)))
         maps = _realigned(replay, nodes.tolist(), lambda layer: wanted[layer, rows], blocks)
-        return Intervention(edit=maps, details={"cut_at": self.cut.last, "tokens": len(nodes)})
+        graft = graft_after(maps, self.answers, evidence)
+        details = {"cut_at": self.cut.last, "tokens": len(nodes)}
+        return Intervention(edit=_InTurn(maps, graft) if graft else maps, details=details)
+
+
+@dataclass(frozen=True)
+class _InTurn:
+    early: Edit
+    late: Edit
+
+    @property
+    def layers(self) -> Sequence[int]:
+        return (*self.early.layers, *self.late.layers)
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        return (self.early if layer in self.early.layers else self.late)(layer, hidden)
 
 
 def _last_nodes(tree: Tree) -> list[Nodes]:

@@ -13,6 +13,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from refgraft.blocks import Edit
 from refgraft.engine.caching import prompt_cache
 from refgraft.engine.lora import Lora, attached
 from refgraft.engine.model import Model
@@ -65,7 +66,8 @@ class Repair:
                 block = min(self.answers.given_layers or middle_blocks(model.depth))
                 with prompt_cache(model, block, with_keys=self.answers.is_reply_side) as cache:
                     is_reply_side = bool(cache and cache.keeps_keys)
-                    graft = self._graft(evidence, cache=cache, is_reply_side=is_reply_side)
+                    answers = replace(self.answers, cache=cache, is_reply_side=is_reply_side)
+                    graft = _tuned(answers, evidence)
                 files[GRAFT_FILE] = graft.to_bytes()
         removed = sum(len(first) for first, _ in factors.values())
         details = {"cut_at": self.cut.last, "singular_values_removed": removed}
@@ -80,16 +82,25 @@ class Repair:
         readings = capture(replay, blocks, blocks[:1], distributions=False)
         contrast = Labelled(replay, blocks, readings, [], answers=(0,) * len(texts))
         graft, _ = tune(contrast, blocks, evidence.settings.seed, steps=_TEXT_STEPS, is_text=True)
-        later = self.answers.given_layers or middle_blocks(model.depth)
-        if self.answers.labels and (later := tuple(b for b in later if b > blocks[-1])):
-            changes = {"given_layers": later, "under": graft, "cache": None, "is_reply_side": False}
-            graft = graft.then(self._graft(evidence, **changes))
+        if later := graft_after(graft, self.answers, evidence):
+            graft = graft.then(later)
         return Intervention(edit=graft, details={"cut_at": self.cut.last})
 
-    def _graft(self, evidence: Evidence, **changes: object) -> Graft:
-        answers = replace(self.answers, method="tuned", early_exit={}, **changes)  # type: ignore[arg-type]
-        data = FitData(pairs=evidence.pairs, band=evidence.band, with_controls=False)
-        return Fitter.capturing(evidence.model, answers, data).fit(evidence.settings).graft
+
+def graft_after(edit: Edit, answers: OwnAnswers, evidence: Evidence) -> Graft | None:
+    """The usual graft, fitted under an edit of earlier blocks. None if there can be none."""
+    usual = answers.given_layers or middle_blocks(evidence.model.depth)
+    later = tuple(block for block in usual if block > max(edit.layers))
+    if not (answers.labels and later):
+        return None
+    under = replace(answers, given_layers=later, under=edit, cache=None, is_reply_side=False)
+    return _tuned(under, evidence)
+
+
+def _tuned(answers: OwnAnswers, evidence: Evidence) -> Graft:
+    answers = replace(answers, method="tuned", early_exit={})
+    data = FitData(pairs=evidence.pairs, band=evidence.band, with_controls=False)
+    return Fitter.capturing(evidence.model, answers, data).fit(evidence.settings).graft
 
 
 def _outsized_parts(model: Model, blocks: range) -> Factors:

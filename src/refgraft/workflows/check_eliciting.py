@@ -149,7 +149,7 @@ def graft(
             elicitors = [repair, *elicitors]
             if given.residuals:
                 others = (one for one in given.grafts if one.reference.kind != TrustedModel.kind)
-                realignment = RealignmentToTrusted(given.residuals, fold.cut)
+                realignment = RealignmentToTrusted(given.residuals, fold.cut, right)
                 elicitors = [realignment, repair, *others, *plan.methods]
         elif fold.examples.attempts and not is_reply_side and (budget := plan.options.budget):
             thinks = folded.evaluation.scoring.thinks

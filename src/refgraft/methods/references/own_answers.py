@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from refgraft.blocks import Edit
 from refgraft.engine.model import Model
 from refgraft.engine.prompt_cache import PromptCache
 from refgraft.errors import InputError
@@ -29,7 +30,7 @@ class OwnAnswers(Labels):
     given_layers: tuple[int, ...] = ()
     is_reply_side: bool = False
     cache: PromptCache | None = None
-    under: Graft | None = None  # of earlier blocks, which a tuned graft is to follow
+    under: Edit | None = None  # of earlier blocks, which a tuned graft is to follow
     # By block, whether early exit is right on each label. Empty for open questions.
     early_exit: Mapping[int, list[bool]] = field(default_factory=dict)
 
