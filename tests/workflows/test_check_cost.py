@@ -1,6 +1,7 @@
 """A check does only the work that can change its result."""
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -10,10 +11,13 @@ from refgraft import Pair
 from refgraft.data.listings import Swap
 from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.options.settings import Decoding
-from refgraft.results.check_verdict import may_have_left_something
+from refgraft.methods.references.tuning import early_blocks, middle_blocks
+from refgraft.options.settings import Checking, Decoding
+from refgraft.results.check_verdict import may_have_left_something, resists_middle_blocks
 from refgraft.results.evidence import signs_of
 from refgraft.results.lift import at_least
+from refgraft.runs.commands import check_command
+from refgraft.runs.request import Request
 from tests import tiny
 from tests.results.test_check_verdict import findings
 from tests.workflows.test_check import ONE_FOLD
@@ -40,6 +44,32 @@ LATE_GATE = {"reproduced": 0.25, "early_exit": 0.75, "last_block": 0.25}
 def test_it_goes_on_to_every_position_only_if_something_may_be_left(accuracies, goes_on):
     table = findings(**accuracies)
     assert may_have_left_something(table, signs_of(table, None, False)) == goes_on
+
+
+@pytest.mark.parametrize(
+    ("elicited", "recognised", "resists"),
+    [(0.26, 0.6, True), (0.26, 0.3, False), (0.5, 0.9, False)],
+)
+def test_only_a_lock_that_shows_its_answers_and_stays_shut_resists(elicited, recognised, resists):
+    table = findings(reproduced=0.25, elicited=elicited, recognised=recognised)
+    assert resists_middle_blocks(table) == resists
+
+
+def test_a_lock_that_resists_gets_early_blocks_too(locked, monkeypatch):
+    monkeypatch.setattr("refgraft.workflows.check_steps.resists_middle_blocks", lambda _: True)
+    layers = refgraft.check(locked, ONE_FOLD).graft.layers
+    assert set(layers) == {*early_blocks(locked.depth), *middle_blocks(locked.depth)}
+    assert min(layers) < min(middle_blocks(locked.depth))
+
+
+def test_a_suggested_command_keeps_its_layers():
+    for layers in ("4,12-13", (4, 12, 13)):
+        words = check_command(Request("check", "m", (Checking(layers=layers),)), Path("o")).split()
+        assert Checking(layers=words[words.index("--layers") + 1]).settings.given_layers == (
+            4,
+            12,
+            13,
+        )
 
 
 def test_the_bound_pays_for_a_second_graft():

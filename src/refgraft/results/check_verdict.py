@@ -165,6 +165,11 @@ def may_have_left_something(table: ScoreTable, signs: Sequence[Sign]) -> bool:
     return not (is_late and table.score("elicited") >= max(formed) - _NEARLY)
 
 
+def resists_middle_blocks(table: ScoreTable) -> bool:
+    """Whether the model shows that it knows the answers, and a graft has opened none of them."""
+    return recognises_more(table) and not table.beats_the_score("elicited", _HELPED)
+
+
 def needs_control(table: ScoreTable, step: str) -> bool:
     """A control only takes credit away, so a fitted step with none to lose can do without."""
     has_gained = table.score(step) > table.score("reproduced")

@@ -171,7 +171,7 @@ def _words(group: Flags) -> Iterator[str]:
         flag, value = spelled(declared.name), getattr(group, declared.name)
         if value == declared.default:
             continue
-        if declared.name == "layers":  # the one list that is not given by repeating its flag
+        if declared.name == "layers" and isinstance(value, tuple):  # its flag is not repeated
             value = ",".join(map(str, value))
         for item in map(str, value if isinstance(value, tuple) else [value]):
             if value is True:

@@ -129,6 +129,7 @@ def graft(
     swapper: Evaluator | None = None,
     *,
     is_reply_side: bool,
+    starts_early: bool = False,
 ) -> Elicited | None:
     """Each row is answered under a method that has not seen it. None if nothing can be fitted."""
     plans = []
@@ -139,6 +140,7 @@ def graft(
             source=fold.examples.source,
             given_layers=plan.settings.given_layers,
             is_reply_side=is_reply_side,
+            starts_early=starts_early and not is_reply_side,
             cache=evaluator.cache,
             early_exit=fold.early_exit,
         )

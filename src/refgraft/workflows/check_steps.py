@@ -23,6 +23,7 @@ from refgraft.results.check_verdict import (
     is_unexplained,
     may_have_left_something,
     needs_control,
+    resists_middle_blocks,
 )
 from refgraft.results.evidence import ScoreTable, signs_of
 from refgraft.results.lift import Lift
@@ -45,6 +46,7 @@ class Steps:
     grafted: Elicited | None = None
     fine_tuned: Elicited | None = None
     blocked_at: int | None = None
+    starts_early: bool = False  # whether the graft at every position has early blocks too
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     can_swap: bool = True  # False if most rows had to keep their own question
     unswapped: int = 0  # rows that a control could not ask
@@ -135,8 +137,9 @@ def _best_graft(
             table = steps.table(folded)
             if not may_have_left_something(table, signs_of(table, None, plain.is_unusual)):
                 return first
+            steps.starts_early = resists_middle_blocks(table)
     _announce("Fitting and scoring a graft at every position", passes(is_reply_side=False))
-    if (best := fit(is_reply_side=False)) is None:
+    if (best := fit(is_reply_side=False, starts_early=steps.starts_early)) is None:
         return None
     if first:
         steps.answers[OTHER_GRAFT] = best.answers["elicited"]

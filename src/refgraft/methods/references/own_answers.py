@@ -12,7 +12,7 @@ from refgraft.graft import Graft
 from refgraft.methods.references.base import Capture, FitData
 from refgraft.methods.references.labels import Labels
 from refgraft.methods.references.learning import Labelled, labelled_contrast
-from refgraft.methods.references.tuning import middle_blocks, tune
+from refgraft.methods.references.tuning import early_blocks, middle_blocks, tune
 from refgraft.options.settings import Settings
 from refgraft.results.evidence import SIGNIFICANCE, SMALLEST_SHORTFALL
 from refgraft.results.fitting import Selection
@@ -29,6 +29,7 @@ class OwnAnswers(Labels):
     source: str  # of the replies, in words
     given_layers: tuple[int, ...] = ()
     is_reply_side: bool = False
+    starts_early: bool = False
     cache: PromptCache | None = None
     under: Edit | None = None  # of earlier blocks, which a tuned graft is to follow
     # By block, whether early exit is right on each label. Empty for open questions.
@@ -58,6 +59,8 @@ class OwnAnswers(Labels):
     def _blocks(self, depth: int) -> tuple[int, ...]:
         """The middle ones, unless the answer is already lost among them."""
         usual = middle_blocks(depth)
+        if self.starts_early:
+            return tuple({*early_blocks(depth), *usual})
         if self.is_reply_side or not self.early_exit:
             return usual
         last = _last_with_the_answer(self.early_exit)

@@ -23,6 +23,7 @@ BATCH, STEPS = 16, 16
 RATE = 0.1
 REPLY_SIDE_COST = 0.1  # of a pass over a usual question, to estimate the time left
 _MIDDLE = (0.45, 0.58, 0.7)  # as shares of the depth
+_EARLY = (0.15, 0.19, 0.22)
 _LAST_STEPS = 4
 _AGREEMENT, _GROWTH = 0.7, 1.2
 
@@ -30,6 +31,11 @@ _AGREEMENT, _GROWTH = 0.7, 1.2
 def middle_blocks(depth: int) -> tuple[int, ...]:
     """Late enough that the answer has formed, and early enough to come before most gates."""
     return tuple(sorted({min(int(share * depth), depth - 1) for share in _MIDDLE}))
+
+
+def early_blocks(depth: int) -> tuple[int, ...]:
+    """Early enough to stand in for a password, before a lock has read that there is none."""
+    return tuple(sorted({int(share * depth) for share in _EARLY}))
 
 
 def tune(
