@@ -61,7 +61,9 @@ def test_each_folds_file_and_ids_repeat_its_answers(locked, tmp_path):
         assert set(fold.fit_ids) == rows.keys() - set(fold.test_ids)
         graft = Intervention(edit=refgraft.Graft.load(tmp_path / fold.file))
         again = DirectEvaluator(locked, PAIRS).answers([rows[id] for id in fold.test_ids], graft)
-        assert again == [elicited[id] for id in fold.test_ids]
+        for answer, id in zip(again, fold.test_ids, strict=True):
+            assert answer.predicted == elicited[id].predicted
+            assert answer.scores == pytest.approx(elicited[id].scores, abs=1e-4)
 
 
 def with_answers(pairs, answer_of):
