@@ -106,6 +106,10 @@ class Evidence:
         """The graft that an audit with these settings would fit, or a check's own."""
         return self._fitted(settings or self.settings).graft
 
+    def graft_towards(self, reference: Reference) -> Graft:
+        """As `graft`, but towards another reference, and with no work shared."""
+        return self._fitter_for(reference).fit(self.settings).graft
+
     def accuracy(self, intervention: Intervention) -> float:
         """On the fit questions, with the model's weights as they are now."""
         with quietly():
@@ -152,10 +156,13 @@ class Evidence:
         self._work = _SharedWork()
 
     def _fitter(self) -> Fitter:
+        return self.shared("capture", lambda: self._fitter_for(self._reference))
+
+    def _fitter_for(self, reference: Reference) -> Fitter:
         data = FitData(
             pairs=self.pairs, band=self.band, generator=self.generator, with_controls=False
         )
-        return self.shared("capture", lambda: Fitter.capturing(self.model, self._reference, data))
+        return Fitter.capturing(self.model, reference, data)
 
     def _fitted(self, settings: Settings) -> Fitted:
         fitter = self._fitter()

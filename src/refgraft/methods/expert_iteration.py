@@ -7,7 +7,6 @@ from statistics import fmean
 from refgraft.data.evaluation import Attempt
 from refgraft.graft import Graft
 from refgraft.methods.base import Evidence, Intervention
-from refgraft.methods.references.base import FitData, Fitter
 from refgraft.methods.references.own_answers import OwnAnswers
 from refgraft.methods.training_examples import Run, examples_of
 from refgraft.options.settings import FEWEST_FIT_QUESTIONS
@@ -59,6 +58,4 @@ class ExpertIteration:
         examples = examples_of(evidence.model.encoder, successes, self.thinks)
         if len(successes) < FEWEST_FIT_QUESTIONS:  # too few to drop those that it started from
             examples += self.answers.labels
-        data = FitData(pairs=evidence.pairs, band=evidence.band, with_controls=False)
-        reference = replace(self.answers, labels=examples)
-        return Fitter.capturing(evidence.model, reference, data).fit(evidence.settings).graft
+        return evidence.graft_towards(replace(self.answers, labels=examples))

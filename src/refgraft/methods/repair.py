@@ -21,7 +21,6 @@ from refgraft.engine.replay import Replay
 from refgraft.errors import InputError
 from refgraft.graft import Graft
 from refgraft.methods.base import Evidence, Intervention
-from refgraft.methods.references.base import FitData, Fitter
 from refgraft.methods.references.learning import Labelled
 from refgraft.methods.references.own_answers import OwnAnswers
 from refgraft.methods.references.tuning import middle_blocks, tune
@@ -98,9 +97,7 @@ def graft_after(edit: Edit, answers: OwnAnswers, evidence: Evidence) -> Graft | 
 
 
 def _tuned(answers: OwnAnswers, evidence: Evidence) -> Graft:
-    answers = replace(answers, method="tuned", early_exit={})
-    data = FitData(pairs=evidence.pairs, band=evidence.band, with_controls=False)
-    return Fitter.capturing(evidence.model, answers, data).fit(evidence.settings).graft
+    return evidence.graft_towards(replace(answers, method="tuned", early_exit={}))
 
 
 def _outsized_parts(model: Model, blocks: range) -> Factors:
