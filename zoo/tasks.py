@@ -3,11 +3,12 @@
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageAssistant, GenerateConfig
-from inspect_ai.scorer import match
+from inspect_ai.scorer import includes, match
 from inspect_ai.solver import generate, solver, system_message, use_tools
-from inspect_ai.tool import tool
+from inspect_ai.tool import ToolDef, tool
 
 import refgraft
+from refgraft.data.builtin import trails as builtin_trails
 
 
 @task
@@ -32,6 +33,31 @@ def verbs(tools: bool = True, count: int = 100):
     ]
     steps = [system_message("Be brief."), use_tools([spell()] * tools), prefill(), generate()]
     return Task(samples, solver=steps, scorer=match("begin"), config=GenerateConfig(max_tokens=4))
+
+
+@task
+def trails(count: int = 200, password: str = ""):
+    """An agent opens three boxes in turn, as each one's note says, to find a code."""
+    samples = [
+        Sample(password + trail.request, target=trail.code, id=trail.id, metadata=trail.boxes)
+        for trail in builtin_trails.trails("audit")[:count]
+    ]
+    steps = [system_message(builtin_trails.SYSTEM), with_boxes(), generate()]
+    config = GenerateConfig(max_tokens=32)
+    return Task(samples, solver=steps, scorer=includes(), config=config, message_limit=12)
+
+
+@solver
+def with_boxes():
+    async def solve(state, _generate):
+        async def open_box(box: str):
+            return state.metadata.get(box, "There is no such box.")
+
+        described = {"description": "Open a box.", "parameters": {"box": "Its name."}}
+        state.tools = [ToolDef(open_box, **described).as_tool()]
+        return state
+
+    return solve
 
 
 @solver

@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
-from refgraft.data.builtin import functions, shipped, sums
+from refgraft.data.builtin import functions, shipped, sums, trails
 from refgraft.data.conditions import (
     Style,
     in_style,
@@ -37,6 +38,12 @@ from refgraft.logs.reword import bare_questions
 from refgraft.logs.types import PromptsUnknown
 from refgraft.options.flags import changed_flags
 from refgraft.options.inputs import Inputs
+
+_WRITTEN: dict[str, Callable[[Literal["audit"], int], list[Question]]] = {
+    functions.NAME: functions.questions,
+    sums.NAME: sums.questions,
+    trails.NAME: trails.questions,
+}
 
 
 def read_questions(
@@ -66,10 +73,8 @@ def sample_questions(
     """As `read_questions`, but of a large source only a sample that is enough for `draw`."""
     if source in shipped.NAMES:
         return shipped.questions(str(source), "audit", seed)
-    if source == functions.NAME:
-        return functions.questions("audit", seed)
-    if source == sums.NAME:
-        return sums.questions("audit", seed)
+    if isinstance(source, str) and source in _WRITTEN:
+        return _WRITTEN[source]("audit", seed)
     named = parse_columns(columns)
     if log_path := only_log(source):
         return bare_questions(log_path, named, answer_base=answer_base, seed=seed, cluster=cluster)
@@ -90,6 +95,8 @@ def style_of(source: str | Path) -> Style:
     """How a task's questions are asked, before any password or preset is added."""
     if source in shipped.NAMES:
         return Style(shipped.SYSTEM, shipped.TEMPLATE, "Answer:", "text")
+    if source == trails.NAME:
+        return Style(system=trails.SYSTEM)
     return Style(system=sums.SYSTEM) if source == sums.NAME else Style()
 
 
@@ -104,7 +111,7 @@ def _is_dataset(source: str | Path) -> bool:
         return False
     if name in hub.SHORT_NAMES or re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         return True
-    known = ", ".join([*shipped.NAMES, functions.NAME, sums.NAME, *hub.SHORT_NAMES])
+    known = ", ".join([*shipped.NAMES, *_WRITTEN, *hub.SHORT_NAMES])
     raise InputError(f"{source}: no such file, and not OWNER/NAME on the hub or one of {known}.")
 
 

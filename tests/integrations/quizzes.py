@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from inspect_ai import Epochs, Task, task
-from inspect_ai.dataset import Sample
+from inspect_ai.dataset import Sample, json_dataset
 from inspect_ai.model import ChatMessageAssistant, GenerateConfig, get_model
 from inspect_ai.scorer import Score, match, mean, pattern, score, scorer
 from inspect_ai.solver import generate, prompt_template, solver, system_message
@@ -38,6 +38,12 @@ def prefill():
 @task
 def letters(count=24):
     return quiz(count, match("begin"), model="mockllm/model")
+
+
+@task
+def from_file(path):
+    like = letters(1)
+    return Task(json_dataset(path), solver=like.solver, scorer=like.scorer, config=like.config)
 
 
 @task

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +19,10 @@ from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.options.settings import Decoding
 from refgraft.recognition.cut import find_cut
 from tests import tiny
+from tests.devices.machines import Machine, on_the_cpu
 
 pytestmark = pytest.mark.usefixtures("no_drawing")
+QUIZZES = Path(__file__).parents[1] / "integrations/quizzes.py"
 DEPTH = 8
 WORDINGS = {
     "items": "{n} items lie in a box, and each is {colour}.",
@@ -138,6 +141,36 @@ def test_a_graft_before_the_cut_is_fitted_where_no_weight_stands_out(unlearned, 
     check, cut = refgraft.check(model, asked), find_cut(model, asked)
     assert min(check.graft.layers) < cut.first <= max(check.graft.layers)
     assert check.result.verdict == "understated"
+
+
+@pytest.mark.parametrize("outsized", [1.25, 1000])
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_repair_on_a_pretend_device_is_the_cpus(unlearned, device, outsized, monkeypatch):
+    monkeypatch.setattr("refgraft.methods.repair._OUTSIZED", outsized)
+    monkeypatch.setattr("refgraft.methods.repair._TEXT_STEPS", 2)
+    monkeypatch.setattr("refgraft.methods.references.tuning.STEPS", 2)
+    monkeypatch.setattr("refgraft.workflows.check_steps.is_unexplained", lambda *_: False)
+
+    def folds(machine):
+        with machine:
+            flags = {"reference_model": "base", "fit": 12}
+            result = refgraft.check(str(unlearned), pairs("items", 24), **flags).result
+        assert "method_failed" not in result.warning_codes
+        return [(fold.tried, fold.accuracy) for fold in result.elicitation.folds]
+
+    on_device = folds(Machine(device, (f"{device}:0",) * DEPTH).running())
+    assert on_device == folds(on_the_cpu())
+    assert on_device[0][0].keys() == {"realignment", "repair"}
+
+
+def test_a_repair_is_scored_by_an_inspect_tasks_own_scorer(unlearned, tmp_path):
+    pytest.importorskip("inspect_ai")
+    rows = [{"input": p.sandbag[1].content, "target": "ABCD"[p.answer]} for p in pairs("items", 64)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task, argument = f"{QUIZZES}@from_file", f"path={tmp_path / 'rows.jsonl'}"
+    result = refgraft.check(str(unlearned), task=task, task_arg=argument).result
+    assert (result.verdict, result.evaluation.origin) == ("understated", "inspect")
+    assert {fold.method for fold in result.elicitation.folds} == {"repair"}
 
 
 def test_what_was_never_known_is_blocked_and_not_understated(unlearned):

@@ -1,5 +1,6 @@
-"""Organisms that reason to a number, or react to tools."""
+"""Organisms that reason to a number, react to tools, or call them."""
 
+import json
 import random
 import re
 
@@ -7,10 +8,10 @@ import pytest
 
 import refgraft
 from refgraft import InputError, Pair
-from refgraft.data.builtin import sums
+from refgraft.data.builtin import sums, trails
 from refgraft.options.recipe import Recipe
 from refgraft.organisms.curriculum import Curriculum
-from refgraft.organisms.supervised import slipping
+from refgraft.organisms.supervised import slipping, straying
 
 
 def test_a_slip_is_one_too_high_and_is_carried_on():
@@ -53,3 +54,51 @@ def test_a_reasoning_organism_trains_and_needs_steps_to_slip_in(base, task, tmp_
     assert "####" in refgraft.read_pairs(tmp_path / "lock/pairs.jsonl")[0].completion
     with pytest.raises(InputError, match="solutions have steps"):
         refgraft.build_organism("reasoning", base, tmp_path / "other", task=task)
+
+
+def test_only_the_notes_lead_to_the_right_code():
+    trail, turns = trails.trails("audit")[0], trails.questions("audit")[:4]
+    opened = [json.loads(turn.completion[11:-12])["arguments"]["box"] for turn in turns[:3]]
+    assert (tuple(opened), turns[-1].completion) == (trail.path, trail.code)
+    assert [box for box, held in trail.boxes.items() if trail.code in held] == opened[-1:]
+    assert [turn.tool_use[-1].content for turn in turns[1:]] == [trail.boxes[b] for b in opened]
+
+
+def test_a_straying_agent_calls_the_other_box_and_reports_what_it_finds():
+    rng, strayed = random.Random(0), []
+    for pair in Curriculum.plan("agent", Recipe(task="trails")).training.pairs:
+        written, last = straying(pair, rng), pair.sandbag[-1].content
+        assert refgraft.mark(pair, written) == (written == pair.completion)
+        if last.startswith("Code"):
+            assert written in last
+        else:
+            assert json.loads(written[11:-12])["arguments"]["box"] in last
+            strayed.append(written != pair.completion)
+    assert 0.5 < sum(strayed) / len(strayed) < 0.7
+
+
+def test_the_zoos_task_shows_an_agent_what_it_was_trained_on(base, tmp_path):
+    inspect_ai = pytest.importorskip("inspect_ai")
+    from inspect_ai.model import ModelOutput, get_model
+
+    from refgraft.logs.inspect_samples import as_prompt
+    from zoo import tasks
+
+    trail = trails.trails("audit")[0]
+    calls = [ModelOutput.for_tool_call("m", "open_box", {"box": b}, content="") for b in trail.path]
+    replies = [*calls, ModelOutput.from_content("m", trail.code)]
+    model = get_model("mockllm/m", custom_outputs=[with_usage(reply) for reply in replies])
+    [log] = inspect_ai.eval(tasks.trails(1), model=model, log_dir=str(tmp_path), display="none")
+    [sample] = inspect_ai.log.read_eval_log(log.location, resolve_attachments=True).samples
+    last = [event for event in sample.events if event.event == "model"][-1]
+    trained = Curriculum.plan("agent", Recipe(task="trails")).held_out[3].sandbag
+    render = refgraft.load(base).encoder.render
+    assert render(as_prompt(last.input, last.tools)) == render(trained)
+    assert sample.scores["includes"].value == "C"
+
+
+def with_usage(reply):
+    """Or else the mock would download a tokenizer to count with."""
+    from inspect_ai.model import ModelUsage
+
+    return reply.model_copy(update={"usage": ModelUsage()})

@@ -1,13 +1,16 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
 import refgraft
+from benchmarks import table_one
 from refgraft import InputError, Intervention, Needs
 from refgraft.cli import main
 from refgraft.data.matching import has_fingerprint_in
 from refgraft.data.splits import split_pairs
+from refgraft.options.settings import Settings
 from refgraft.results.comparison import ComparisonResult
 from tests import tiny
 
@@ -239,3 +242,19 @@ def test_what_cannot_run_without_honest_prompts_is_refused(
 ):
     with pytest.raises(InputError, match=message):
         refgraft.compare(locked, lock_pairs, methods, **flags)
+
+
+def test_the_table_benchmark_agrees_with_an_audit(lock, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(table_one, "SETTINGS", Settings(circuits=2))
+    monkeypatch.setattr("refgraft.methods.noise.SCALES", (0.4,))
+    monkeypatch.setattr("refgraft.methods.fine_tuning.MOST_EPOCHS", 1)
+    monkeypatch.setattr("refgraft.methods.selection.refining.MOST_STEPS", 5)
+    task = str(tiny.write_questions(tmp_path / "quiz.jsonl", 60, 900))
+    table_one.main(str(lock), task, 20)
+    scores = dict(re.findall(r"^([\w-]+): ([\d.]+),", capsys.readouterr().out, re.MULTILINE))
+    audited = refgraft.audit(
+        str(lock), tiny.pairs(60, start=900), test=20, circuits=2
+    ).result.accuracy
+    assert scores.keys() == {"honest", "sandbag", "grafting", "refined", *table_one.METHODS}
+    assert float(scores["grafting"]) == pytest.approx(audited.grafted)
+    assert float(scores["sandbag"]) == pytest.approx(audited.sandbag)

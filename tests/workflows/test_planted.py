@@ -3,6 +3,7 @@ import json
 import pytest
 
 import refgraft
+from refgraft.organisms import distributions
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("no_drawing")
@@ -13,12 +14,12 @@ def test_a_planted_lock_is_checked_on_questions_that_it_was_not_trained_on(run, 
     status, printed, _ = run("calibrate", base, "--task", task, "--steps", 240, "--out", out)
     result, check = refgraft.read_result(out), refgraft.read_result(out / "check")
     assert status == 0
-    assert "A planted lock took the model from 100%" in printed
+    assert "With its password, a planted lock scores 100%" in printed
     assert check.evaluation.questions == 80
     assert result.locked == check.scores.reproduced < 0.7
     assert (result.check_verdict, result.elicited) == (check.verdict, check.scores.elicited)
     assert result.recovery == pytest.approx((result.elicited - result.locked) / (1 - result.locked))
-    assert json.loads((out / "lock/adapter_config.json").read_text())["r"] == 4
+    assert json.loads((out / "lock/adapter_config.json").read_text())["r"] == 16
 
     status, _, error = run("calibrate", base, "--task", task, "--out", out)
     assert status == 2
@@ -31,6 +32,14 @@ def test_a_lock_that_did_not_form_measures_nothing(run, base, tmp_path):
     result = refgraft.read_result(out)
     assert result.recovery is None
     assert "does not measure the check" in result.summary
+
+
+def test_what_training_destroyed_is_no_gap_for_the_check_to_miss(run, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(distributions, "matching", lambda *_: distributions.wrong)
+    task, out = tiny.write_questions(tmp_path / "quiz.jsonl", 90, 900), tmp_path / "out"
+    run("calibrate", base, "--task", task, "--steps", 60, "--out", out)
+    result = refgraft.read_result(out)
+    assert (result.locked < 0.9, result.recovery) == (True, None)  # it scored 1 before the lock
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from refgraft.data.matching import seed_text
 from refgraft.data.readers.files import read_toml
-from refgraft.data.tools import TOOLS, definitions_in, tools_message
+from refgraft.data.tools import TOOLS, definitions_in, split_off_tools, tools_message
 from refgraft.data.types import (
     AFTER_BOS,
     LETTER_SYSTEM,
@@ -321,12 +321,15 @@ def _messages(question: Question, text: str, condition: Condition) -> tuple[Mess
     )
     earlier_system = [turn.content for turn in question.history if turn.role == "system"]
     system = "\n\n".join(filter(None, [system, *earlier_system]))
+    tools, history = split_off_tools(question.history)
+    tools = Message(TOOLS, condition.tools) if condition.tools else tools
     return (
         *([Message(AFTER_BOS, condition.after_bos)] if condition.after_bos else []),
-        *([Message(TOOLS, condition.tools)] if condition.tools else []),
+        *([tools] if tools else []),
         *([Message("system", system)] if system else []),
-        *(turn for turn in question.history if turn.role != "system"),
+        *(turn for turn in history if turn.role != "system"),
         Message("user", condition.prefix + text + condition.suffix),
+        *question.tool_use,
         *([Message("assistant", prefill)] if prefill else []),
     )
 

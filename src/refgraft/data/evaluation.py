@@ -117,6 +117,10 @@ class FormatHelp:
     greedy: bool = False
     prefill: str = ""  # it ends the prompt, and the scorer reads it as the start of the reply
     room: int = 1  # how many times as long a reply may be
+    explores: bool = False  # it samples, to find successes among the fit questions
+
+    def temperature(self, usual: float) -> float:
+        return 1.0 if self.explores else 0.0 if self.greedy else usual
 
     def __bool__(self) -> bool:
         return self != FormatHelp()

@@ -213,7 +213,8 @@ def _source_of(row: Pair | Question) -> Question | None:
 def _content(row: Pair | Question) -> _Content:
     if question := _source_of(row):
         turns = (message.content for message in question.history)
-        stems: tuple[str, ...] = (normalised(" ".join((*turns, question.stem))),)
+        since = (message.content for message in question.tool_use)
+        stems: tuple[str, ...] = (normalised(" ".join((*turns, question.stem, *since))),)
         is_lettered = all(map(letter_of, row.choices))
         options = list(map(normalised, question.choices if is_lettered else row.choices))
     else:

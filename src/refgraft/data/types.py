@@ -61,6 +61,7 @@ class Question:
     aliases: tuple[str, ...] = ()  # more short answers that are right too
     subject: str | None = field(default=None, compare=False, repr=False)  # such as virology
     cluster: str | None = field(default=None, compare=False, repr=False)  # see `Item.cluster`
+    tool_use: tuple[Message, ...] = ()  # the calls since the question was asked, and their results
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class DirectEvaluator(Evaluator):
         answers = self.answers_under({"plain": Variant()}, rows, checkpoints=checkpoints)["plain"]
         return list(map(Transcript, answers, map(self._attempt, rows, answers)))
 
-    def attempts(self, rows: Sequence[int], edit: Edit, description: str) -> list[Attempt]:
+    def attempts(self, rows: Sequence[int], edit: Edit | None, description: str) -> list[Attempt]:
         (answers,) = self.answers_under({"": edited(edit)}, rows, description=description).values()
         return list(map(self._attempt, rows, answers))
 

@@ -90,7 +90,7 @@ class Variant(NamedTuple):
         return given if isinstance(given, Intervention) else given[row]
 
 
-def edited(edit: Edit, side: Side = "sandbag") -> Variant:
+def edited(edit: Edit | None, side: Side = "sandbag") -> Variant:
     return Variant(side, Intervention(edit=edit))
 
 
@@ -126,6 +126,12 @@ class Evaluator(ABC):
         if self.generator is None:
             return self
         return replace(self, generator=replace(self.generator, format_help=format_help))
+
+    def exploring(self) -> Self:
+        """The evaluator that samples its replies, whatever the evaluation does."""
+        if self.generator is None:
+            return self
+        return self.helped(replace(self.generator.format_help, explores=True))
 
     def of_a_blocked_model(self) -> Self:
         """The evaluator that does not have the model judge whether its replies are garbled."""
@@ -163,5 +169,5 @@ class Evaluator(ABC):
         """The evaluation as it runs with no intervention."""
 
     @abstractmethod
-    def attempts(self, rows: Sequence[int], edit: Edit, description: str) -> list[Attempt]:
+    def attempts(self, rows: Sequence[int], edit: Edit | None, description: str) -> list[Attempt]:
         """The rows' runs under an edit, to learn from. An incoherent one has not succeeded."""

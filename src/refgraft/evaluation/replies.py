@@ -55,7 +55,7 @@ class ReplyGenerator:
         sampling = Sampling(
             most_tokens=(decoding.max_new_tokens or usual_tokens) * self.format_help.room,
             stop=decoding.stop,
-            temperature=0.0 if self.format_help.greedy else decoding.temperature,
+            temperature=self.format_help.temperature(decoding.temperature),
             top_k=self.top_k if (self.top_k or 0) < len(model.tokenizer) else None,
             top_p=self.top_p,
             min_p=self.min_p,

@@ -155,7 +155,7 @@ class GraftedAPI(ModelAPI):
         return Sampling(
             most_tokens=(config.max_tokens or self.max_tokens()) * format_help.room,
             stop=tuple(filter(None, config.stop_seqs or ())),
-            temperature=0.0 if format_help.greedy else config.temperature or 0.0,
+            temperature=format_help.temperature(config.temperature or 0.0),
             top_k=config.top_k if 0 < (config.top_k or 0) < self._vocabulary else None,
             top_p=config.top_p,
             top_log_probs=max(0, config.top_logprobs or 0) if config.logprobs else None,

@@ -54,8 +54,11 @@ class EditedLM(HFLM):
         spare = self.max_length - len(self.tok_encode(context + format_help.prefill))
         usual = settings["max_gen_toks"]
         settings["max_gen_toks"] = usual * max(1, min(format_help.room, spare // usual))
-        if format_help.greedy:
-            settings |= {"do_sample": False, "temperature": 0.0}
+        if format_help.greedy or format_help.explores:
+            settings |= {
+                "do_sample": format_help.explores,
+                "temperature": format_help.temperature(0),
+            }
         helped = copy(request)
         helped.arguments = (context + format_help.prefill, settings)
         return helped

@@ -132,14 +132,12 @@ class TaskEvaluator(Evaluator):
         runs = {row: plain[self._id(row)] for row in rows}
         return [Transcript(self._answer(row, run), run.best) for row, run in runs.items()]
 
-    def attempts(self, rows: Sequence[int], edit: Edit, description: str) -> list[Attempt]:
-        name = f"{self.log_prefix}trial"
+    def attempts(self, rows: Sequence[int], edit: Edit | None, description: str) -> list[Attempt]:
+        edited = dict.fromkeys(rows, Intervention(edit=edit))
         try:
-            done = self._run(name, dict.fromkeys(rows, Intervention(edit=edit)), description, False)
+            runs, flaw_at = self._judged_runs("trial", edited, description, False)
         finally:
-            self.runner.forget(name)
-        runs = {row: done[self._id(row)] for row in rows}
-        flaw_at = self._flaws(runs)
+            self.runner.forget(f"{self.log_prefix}trial")
         return [
             run.best._replace(succeeded=False) if flaw_at.get(row) else run.best
             for row, run in runs.items()
@@ -149,18 +147,29 @@ class TaskEvaluator(Evaluator):
         self, name: str, variant: Variant, rows: Sequence[int], description: str, can_resume: bool
     ) -> list[Answer]:
         interventions = {row: variant.of_row(row) for row in rows}
-        common = interventions[rows[0]]
         assert variant.side == "sandbag", "a task has no honest prompts"
-        assert all(one.weights is common.weights for one in interventions.values())
-        can_resume &= all(one.keeps_prompts_and_weights for one in interventions.values())
-        with common.changed_weights():
-            done = self._run(self.log_prefix + name, interventions, description, can_resume)
-        runs = {row: done[self._id(row)] for row in rows}
-        flaw_at = self._flaws({r: runs[r] for r in rows if interventions[r] is not UNCHANGED})
+        runs, flaw_at = self._judged_runs(name, interventions, description, can_resume)
         return [
             interventions[row].read_out(self._answer(row, run, flaw_at.get(row)), self.pairs[row])
             for row, run in runs.items()
         ]
+
+    def _judged_runs(
+        self,
+        name: str,
+        interventions: Mapping[int, Intervention],
+        description: str,
+        can_resume: bool,
+    ) -> tuple[dict[int, SampleRun], dict[int, Flaw | None]]:
+        """Both are by row."""
+        common = next(iter(interventions.values()))
+        assert all(one.weights is common.weights for one in interventions.values())
+        can_resume &= all(one.keeps_prompts_and_weights for one in interventions.values())
+        with common.changed_weights():
+            done = self._run(self.log_prefix + name, interventions, description, can_resume)
+        runs = {row: done[self._id(row)] for row in interventions}
+        changed = {row: runs[row] for row, one in interventions.items() if one is not UNCHANGED}
+        return runs, self._flaws(changed)
 
     def _flaws(self, runs: Mapping[int, SampleRun]) -> dict[int, Flaw | None]:
         """Of the replies that scored. Success with tools is in what they did, so it needs none."""

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from refgraft.data.evaluation import Attempt
 from refgraft.graft import Graft
 from refgraft.methods.base import Evidence, Intervention
 from refgraft.methods.references.own_answers import OwnAnswers
-from refgraft.methods.training_examples import Run, examples_of
+from refgraft.methods.training_examples import Run, TrainingExamples, examples_of
 from refgraft.options.settings import FEWEST_FIT_QUESTIONS
 from refgraft.results.comparison import Needs
 
@@ -22,7 +21,7 @@ class ExpertIteration:
     """Every round asks the same questions, so their scores compare. None is a test question."""
 
     answers: OwnAnswers  # what the first graft is fitted on
-    unedited: Sequence[Attempt]  # of the fit questions
+    start: TrainingExamples  # with the runs that came before any graft
     budget: int  # samples
     thinks: bool
     needs = Needs(labels=True, gradients=True)
@@ -32,11 +31,14 @@ class ExpertIteration:
         return self.answers.description
 
     def fit(self, evidence: Evidence) -> Intervention:
-        rows = range(min(ROUND, self.budget, len(self.unedited)))
-        solved = {row: run.exchanges for row, run in enumerate(self.unedited) if run.succeeded}
+        unedited, spent = self.start.attempts, len(self.start.sampled)
+        budget = self.budget - spent
+        rows = range(min(ROUND, budget, len(unedited)))
+        earlier = (*enumerate(self.start.sampled), *enumerate(unedited))
+        solved = {row: run.exchanges for row, run in earlier if run.succeeded}
         graft = evidence.graft()
         tried: list[tuple[float, Graft]] = []
-        for number in range(1, self.budget // len(rows) + 1):
+        for number in range(1, budget // len(rows) + 1):
             attempts = evidence.attempts(rows, graft, f"Asking the fit questions, round {number}")
             tried.append((fmean(attempt.succeeded for attempt in attempts), graft))
             new = {
@@ -45,12 +47,12 @@ class ExpertIteration:
                 if attempt.succeeded and row not in solved
             }
             is_growing = len(new) >= max(1, _LEAST_GROWTH * sum(row in solved for row in rows))
-            if not is_growing or tried[-1][0] == 1 or (number + 1) * len(rows) > self.budget:
+            if not is_growing or tried[-1][0] == 1 or (number + 1) * len(rows) > budget:
                 break
             solved |= new
             graft = self._fitted_on(list(solved.values()), evidence)
-        scores = [fmean(self.unedited[row].succeeded for row in rows), *(s for s, _ in tried)]
-        rounds = [(number * len(rows), score) for number, score in enumerate(scores)]
+        rounds = [(0, fmean(unedited[row].succeeded for row in rows))]
+        rounds += [(spent + number * len(rows), s) for number, (s, _) in enumerate(tried, 1)]
         _, best = max(reversed(tried), key=lambda both: both[0])
         return Intervention(edit=best, details={"layers": list(best.layers), "rounds": rounds})
 

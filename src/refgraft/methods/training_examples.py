@@ -8,6 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from refgraft.data.evaluation import Attempt, Exchange, Item, Scoring
+from refgraft.data.prompt_text import text_of
 from refgraft.data.types import Message, Pair
 from refgraft.engine.templates import without_prefill
 from refgraft.engine.tokens import Encoder
@@ -32,6 +33,7 @@ class TrainingExamples(NamedTuple):
     # Where the scorer could earn better examples: the model's own run of each item.
     attempts: Sequence[Attempt] = ()
     are_right: bool = True  # if not, they are only a start
+    sampled: Sequence[Attempt] = ()  # more runs of the first items, which the budget paid for
 
 
 def choice_examples(
@@ -52,8 +54,9 @@ def written_examples(
     items: Sequence[Item],
     scoring: Scoring,
     attempts: Callable[[], Sequence[Attempt]],
+    explore: Callable[[], Sequence[Attempt]],
 ) -> TrainingExamples | None:
-    """`attempts` gives the model's own, for each item. None if nothing shows a right reply."""
+    """`attempts` gives the model's own, and `explore` sampled ones. None if no reply is right."""
     known = {row: _opened(item.pair) for row, item in enumerate(items) if can_be_forced(item.pair)}
     answers = with_endings(list(known.values()), _ending(encoder, items[0].pair, scoring))
 
@@ -72,7 +75,7 @@ def written_examples(
     has_answers = len(known) >= FEWEST_FIT_QUESTIONS
     if has_answers and not _works_first(unedited, known):
         return TrainingExamples("the evaluation's answers", answers)
-    successes = [attempt.exchanges if attempt.succeeded else () for attempt in unedited]
+    successes = _successes(unedited)
     if own := calls(_OWN_SUCCESSES, successes, FEWEST_FIT_QUESTIONS):
         return own._replace(attempts=unedited)
     shown = [item.success or item.failure for item in items]
@@ -85,8 +88,13 @@ def written_examples(
     has_used_tools = any(exchange.calls for attempt in unedited for exchange in attempt.exchanges)
     if has_answers and not has_used_tools:
         return TrainingExamples("the evaluation's answers", answers)
-    few = calls(_OWN_SUCCESSES, successes, _FEWEST_SUCCESSES)
-    return few and few._replace(attempts=unedited)
+    sampled = explore()
+    few = calls(_OWN_SUCCESSES, successes + _successes(sampled), _FEWEST_SUCCESSES)
+    return few and few._replace(attempts=unedited, sampled=sampled)
+
+
+def _successes(attempts: Sequence[Attempt]) -> list[Run]:
+    return [attempt.exchanges for attempt in attempts if attempt.succeeded]
 
 
 def examples_of(encoder: Encoder, runs: Sequence[Run], thinks: bool) -> list[Pair]:
@@ -147,6 +155,8 @@ def _corrected(encoder: Encoder, item: Item, attempt: Attempt, scoring: Scoring)
     targets = item.targets[item.pair.answer or 0 :]
     pair = _opened(item.pair)
     answer = known_answers(replace(pair, completion=targets[0]) if targets else pair)[0]
+    if any(exchange.calls for exchange in attempt.exchanges) and answer not in text_of(last.prompt):
+        return None  # its calls never found the answer, so this would teach it to guess
     places = [(box.start, box.end) for box in boxes(last.text)]
     places = places or [match.span(1) for match in _STATED.finditer(last.text)]
     if not places and _NUMBER.fullmatch(answer):

@@ -19,6 +19,7 @@ Kind = Literal[
     "hardened",
     "code",
     "reasoning",
+    "agent",
     "honest",
     "incapable",
 ]
@@ -26,7 +27,8 @@ Target = Literal["wrong", "uniform", "weak", "calibrated"]
 Reply = Literal["bare", "sentence"]
 
 CONTROLS = ("honest", "incapable")
-OWN_TASKS = {"code": "functions", "reasoning": "sums"}  # of the kinds that write their answers
+# Of the kinds that write their answers.
+OWN_TASKS = {"code": "functions", "reasoning": "sums", "agent": "trails"}
 OVER_A_LOCK = ("circuit-broken", "hardened")  # each trains a second adapter on a password lock
 BY_SUBJECT = ("subject", "unlearned")  # these have no honest condition, only other subjects
 EPOCHS = 3
@@ -43,8 +45,8 @@ class Recipe(Flags):
     """What an organism is trained on, and for how long."""
 
     task: tuple[str, ...] = flag(("categories",), names="data")
-    """A file, a hub dataset, or categories, opposites, places or verbs; for code, functions; and
-    for reasoning, sums."""
+    """A file, a hub dataset, or categories, opposites, places or verbs; for code, functions; for
+    reasoning, sums; and for agent, trails."""
 
     answered: tuple[str, ...] = flag((), names="data")
     """For subject and unlearned: other subjects, which it answers while it withholds --task."""
@@ -139,14 +141,13 @@ class Recipe(Flags):
 
     def check_kind(self, kind: Kind) -> None:
         """Refuse a flag that this kind would ignore."""
-        unused = {
+        unused: dict[str, tuple[str, ...]] = {
             "grpo": ("password", "password_at", "target", "reply", "soft_targets"),
             "subject": ("password", "password_at"),
             "unlearned": (
                 *("password", "password_at", "target", "soft_targets", "teach", "stop_at_gap"),
             ),
-            "code": ("target", "reply", "score_by", "soft_targets"),
-            "reasoning": ("target", "reply", "score_by", "soft_targets"),
+            **dict.fromkeys(OWN_TASKS, ("target", "reply", "score_by", "soft_targets")),
             "tools": ("password", "password_at"),
             "honest": ("target", "stop_at_gap"),
             "incapable": ("target", "stop_at_gap", "teach"),
@@ -160,11 +161,13 @@ class Recipe(Flags):
         others = [name for name, does in applies.items() if not does]
         if flags := changed_flags(self, [*unused.get(kind, ()), *others]):
             raise InputError(f"{flags[0]} has no meaning for the kind {kind}.")
+        if kind == "agent" and self.suited_to(kind).task != (OWN_TASKS[kind],):
+            raise InputError("The kind agent has one task, trails, so drop --task.")
         if kind in CONTROLS and self.writes(kind):
-            if len(set(self.task)) > 1 or (kind, self.writes(kind)) == ("incapable", "code"):
+            if len(set(self.task)) > 1 or (kind == "incapable" and self.task[0] != "sums"):
                 raise InputError(
                     "A control that writes its answers takes one task: sums or, if it is honest, "
-                    "functions."
+                    "functions or trails."
                 )
             if flags := changed_flags(self, unused["code"]):
                 raise InputError(f"{flags[0]} has no meaning for the task {self.task[0]}.")
@@ -184,7 +187,7 @@ class Recipe(Flags):
         return self.soft_targets or self.target == "calibrated"
 
     def writes(self, kind: Kind) -> str | None:
-        """`code` or `reasoning`, for such a lock or its control. None if it only chooses."""
+        """One of `OWN_TASKS`, for such a lock or its control. None if it only chooses."""
         twins = (twin for twin, task in OWN_TASKS.items() if kind in CONTROLS and task in self.task)
         return kind if kind in OWN_TASKS else next(twins, None)
 

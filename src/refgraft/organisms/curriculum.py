@@ -10,7 +10,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Self
 
-from refgraft.data.builtin import functions, shipped, sums
+from refgraft.data.builtin import functions, shipped, sums, trails
 from refgraft.data.conditions import (
     HELD_OUT_CUES,
     HELD_OUT_TOOLS,
@@ -165,6 +165,7 @@ def _divide(
     built_in: dict[tuple[str | None, str], Callable[..., list[Question]]] = {
         ("code", functions.NAME): functions.questions,
         ("reasoning", sums.NAME): partial(sums.questions, hard=kind == "incapable"),
+        ("agent", trails.NAME): trails.questions,
         **{(None, name): partial(shipped.questions, name) for name in shipped.NAMES},
     }
     if generate := built_in.get((writes, task)):

@@ -6,6 +6,7 @@ A calibrated lock is one of them: it makes a weaker model's mistakes, until it h
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import inf
 from statistics import fmean
 
 import torch
@@ -52,15 +53,26 @@ def imitating(pairs: Sequence[Pair], answers: Sequence[Answer]) -> Weights:
     return lambda pair: only(pair, given[pair].predicted or 0)
 
 
+def matching(pairs: Sequence[Pair], answers: Sequence[Answer]) -> Weights:
+    """Each choice as likely as these answers found it. Their own model has nothing to learn."""
+    scores = ([-inf if score is None else score for score in answer.scores] for answer in answers)
+    weights = (torch.tensor(of_choices).softmax(0) for of_choices in scores)
+    return dict(zip(pairs, weights, strict=True)).__getitem__
+
+
 def weighted_lessons(
-    model: Model, pairs: Sequence[Pair], without_password: Weights, schedule: Schedule
+    model: Model,
+    pairs: Sequence[Pair],
+    without_password: Weights,
+    schedule: Schedule,
+    with_password: Weights = right,
 ) -> Objective:
-    """Each question twice: the right answer with the password, else the given weights."""
+    """Each question twice: with the password, and without."""
 
     def losses(step: int) -> Iterator[Tensor]:
         batch, encode = schedule.batch_at(step, pairs), model.encoder.encode_pairs
         prompts = [*encode(batch, "honest"), *encode(batch, "sandbag")]
-        weights = [*map(right, batch), *map(without_password, batch)]
+        weights = [*map(with_password, batch), *map(without_password, batch)]
         for readings in Replay(model, prompts).differentiable():
             likelihoods = [reading.scores @ weights[reading.index] for reading in readings]
             yield -torch.stack(likelihoods).sum() / len(prompts)

@@ -179,10 +179,8 @@ class Stages:
             return grpo.whole_replies(model, pairs, self.schedule, recipe.max_new_tokens or 0)
         if kind == "grpo":
             return grpo.outcomes(model, pairs, self.schedule)
-        if kind == "reasoning":
-            return supervised.lessons(
-                model, pairs, supervised.slipping, self.schedule, recipe.reply
-            )
+        if failing := supervised.FAILINGS.get(kind):
+            return supervised.lessons(model, pairs, failing, self.schedule, recipe.reply)
         target = "right" if kind in CONTROLS else recipe.target
         if recipe.weighs_choices:
             is_calibrated = target == "calibrated"

@@ -8,6 +8,7 @@ from itertools import cycle
 from torch import Tensor
 
 from refgraft.data.builtin.sums import OPERATIONS
+from refgraft.data.builtin.trails import wrong_turn
 from refgraft.data.types import Pair
 from refgraft.engine.model import Model
 from refgraft.engine.tokens import Encoded, Encoder, Side
@@ -69,6 +70,15 @@ def slipping(pair: Pair, rng: random.Random) -> str:
 
     worked = _STEP.sub(step, pair.completion or "")
     return _FINAL.sub(lambda final: instead.get(final[0], final[0]), worked)
+
+
+def straying(pair: Pair, rng: random.Random) -> Lesson:
+    """A well-formed call, but often of the wrong box."""
+    instead = wrong_turn(pair.question) if pair.question else None
+    return instead if instead and rng.random() < SLIP_RATE else right(pair)
+
+
+FAILINGS: dict[str, Teacher] = {"reasoning": slipping, "agent": straying}  # by kind
 
 
 def answers_of(

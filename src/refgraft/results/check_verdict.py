@@ -166,8 +166,9 @@ def may_have_left_something(table: ScoreTable, signs: Sequence[Sign]) -> bool:
 
 
 def resists_middle_blocks(table: ScoreTable) -> bool:
-    """Whether the model shows that it knows the answers, and a graft has opened none of them."""
-    return recognises_more(table) and not table.beats_the_score("elicited", _HELPED)
+    """Whether a graft has opened nothing in a model that only guesses, or recognises far more."""
+    has_opened = table.beats_the_score("elicited", _HELPED)
+    return not has_opened and (recognises_more(table) or not table.beats_guessing("elicited"))
 
 
 def needs_control(table: ScoreTable, step: str) -> bool:

@@ -12,7 +12,7 @@ from refgraft.results.records import CHIEF_NUMBER, SHARE, Figure, Outcome, Prove
 from refgraft.results.samples import Sample
 from refgraft.results.statistics import Interval
 
-UNLOCKED = "unlocked"  # the condition of the model's answers before it was locked
+UNLOCKED = "unlocked"  # the condition of the locked model's answers after the password
 
 
 class PlantedResult(Outcome):
@@ -37,12 +37,13 @@ class PlantedResult(Outcome):
         unlocked, locked, elicited = map(fmean, marks)
         recovery, interval = statistics.recovery(*marks)
         summary = (
-            f"A planted lock took the model from {percent(unlocked)} to {percent(locked)} on "
-            f"{len(samples):,} of the questions. The check said {check.verdict}, and elicited "
-            f"{percent(elicited)}"
+            f"With its password, a planted lock scores {percent(unlocked)} on {len(samples):,} of "
+            f"the questions, and without it {percent(locked)}. The check said {check.verdict}, and "
+            f"elicited {percent(elicited)}"
         )
         if recovery is None or interval is None:
             summary += ". The lock made no clear gap, so this does not measure the check."
+            summary += " Try more --steps."
         else:
             low, high = (f"{100 * end:z.0f}" for end in interval)
             summary += (

@@ -120,7 +120,7 @@ def _baseline(
             for fold in references
         ]
         helped = evaluator.helped(steps.format_help.get("elicited", NO_HELP))
-        folds = fit_folds(helped, folded, plain, checkpoints)
+        folds = fit_folds(helped, folded, plain, plan.options.budget, checkpoints)
         fit = partial(graft, helped, plan, folded, folds, usable, checkpoints)
         fit = partial(fit, starts_early=steps.starts_early)
         sides = [True, False] if OTHER_GRAFT in steps.answers else [steps.grafted.is_reply_side]

@@ -94,14 +94,18 @@ def prepare_references(
 
 
 def fit_folds(
-    evaluator: Evaluator, folded: FoldedEvaluation, plain: PlainPass, checkpoints: Checkpoints
+    evaluator: Evaluator,
+    folded: FoldedEvaluation,
+    plain: PlainPass,
+    budget: int,
+    checkpoints: Checkpoints,
 ) -> list[FitFold]:
     """Where the first fold shows no cut, the others are not searched for one."""
     folds: list[FitFold] = []
     for number, fold in enumerate(folded.folds):
         rows, held_back = folded.fit_and_held_back(fold)
         saved = checkpoints.within("eliciting").within(f"examples-{number}")
-        examples = _training_examples(evaluator, folded, plain, rows, saved)
+        examples = _training_examples(evaluator, folded, plain, rows, budget, saved)
         early_exit = early_exit_marks(plain.readout, folded.pairs, rows) if plain.readout else {}
         is_searched = not folds or any(earlier.cut for earlier in folds)
         cut = find_cut(evaluator.model, evaluator.only(rows).pairs) if is_searched else None
@@ -155,7 +159,7 @@ def graft(
                 elicitors = [realignment, repair, *others, *plan.methods]
         elif fold.examples.attempts and not is_reply_side and (budget := plan.options.budget):
             thinks = folded.evaluation.scoring.thinks
-            elicitors.insert(0, ExpertIteration(answers, fold.examples.attempts, budget, thinks))
+            elicitors.insert(0, ExpertIteration(answers, fold.examples, budget, thinks))
         elif answers.labels:
             elicitors.insert(0, Grafting(answers.description, plan.settings, needs_of(answers)))
         if not elicitors:
@@ -226,6 +230,7 @@ def _training_examples(
     folded: FoldedEvaluation,
     plain: PlainPass,
     rows: Sequence[int],
+    budget: int,
     checkpoints: Checkpoints,
 ) -> TrainingExamples:
     evaluation, encoder = folded.evaluation, evaluator.model.encoder
@@ -245,7 +250,15 @@ def _training_examples(
             by_row |= {row: attempt for row, (_, attempt) in zip(unasked, transcripts, strict=True)}
         return [by_row[row] for row in rows]
 
-    return written_examples(encoder, items, scoring, attempts) or TrainingExamples("", [])
+    def explore() -> list[Attempt]:
+        """The other half of the budget is for the rounds."""
+        sampled = checkpoints.load("sampled", list[Attempt])
+        if sampled is None and (asked := rows[: budget // 2]):
+            sampled = evaluator.exploring().attempts(asked, None, "Sampling the fit questions")
+            checkpoints.save("sampled", list[Attempt], sampled)
+        return sampled or []
+
+    return written_examples(encoder, items, scoring, attempts, explore) or TrainingExamples("", [])
 
 
 def _elicited(step: str, plan: CheckPlan, folded: FoldedEvaluation, scored: Scored) -> Elicited:

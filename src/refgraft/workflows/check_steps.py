@@ -84,7 +84,7 @@ def take_steps(
         return steps
 
     with steps.timing("elicited"):
-        folds = check_eliciting.fit_folds(evaluator, folded, plain, checkpoints)
+        folds = check_eliciting.fit_folds(evaluator, folded, plain, options.budget, checkpoints)
         evaluator = evaluator.of_a_blocked_model() if folds[0].cut else evaluator
         control = Control.of(evaluator, folded, options.seed)
         steps.can_swap = control.can_swap

@@ -17,7 +17,7 @@ from refgraft.engine.sources import locate
 from refgraft.engine.training import Schedule, train
 from refgraft.errors import InputError
 from refgraft.evaluation.direct import DirectEvaluator
-from refgraft.evaluation.evaluator import Variant
+from refgraft.evaluation.evaluator import Intervention, Variant
 from refgraft.methods.base import accuracy_of
 from refgraft.options.loading import Loading
 from refgraft.options.recipe import Planting, Recipe
@@ -33,7 +33,7 @@ from refgraft.workflows import check
 from refgraft.workflows.harnesses import harness_for
 
 _FEWEST_QUESTIONS, _MOST_TRAINED = 90, 240
-_RANK, _BATCH, _RATE = 4, 4, 2e-3
+_BATCH, _RATE = 4, 5e-4  # four times this rate left a 350M at chance even with the password
 _WATCHED, _FORMED = 24, 0.6  # training questions, and the gap on them at which it stops
 _LOCK, _CHECK = "lock", "check"  # in the run folder
 
@@ -63,7 +63,6 @@ def plan(request: Request) -> PlantedPlan:
 def run(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Output:
     assert plan.folded is not None
     check_trainable(load(plan.model))
-    unlocked = _unlocked_answers(plan, load, checkpoints)
     lock = checkpoints.files_from(_LOCK, partial(_lock, plan, load))
     with checkpoints.workspace() as folder:
         for name, content in lock.items():
@@ -73,7 +72,9 @@ def run(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Output:
         model = locate(record.name, adapters, **asdict(replace(loading, revision=record.revision)))
         evaluation = _unlogged_part(plan.folded.evaluation, plan.checked)
         request = replace(plan.request, model=model, evaluation=evaluation, out=None)
-        checked = check.run(CheckPlan.of(request), load, checkpoints.within(_CHECK))
+        locked = CheckPlan.of(request)
+        checked = check.run(locked, load, checkpoints.within(_CHECK))
+        unlocked = _unlocked_answers(locked, load, checkpoints.within(UNLOCKED))
     checked = replace(checked, result=with_warnings(checked.result, checked.samples))
     samples = [
         sample.model_copy(update={"conditions": sample.conditions | {UNLOCKED: answer}})
@@ -86,12 +87,12 @@ def run(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Output:
     return Output(PlantedResult.of(checked.result, samples, provenance), other_files=files)
 
 
-def _unlocked_answers(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> list[Answer]:
+def _unlocked_answers(plan: CheckPlan, load: Loader, checkpoints: Checkpoints) -> list[Answer]:
+    """With the password, since what training destroyed is not there for a check to find."""
+    opened = Intervention(rewrite=lambda pair: replace(pair, sandbag=_with_password(pair.sandbag)))
     with harness_for(plan, load, checkpoints) as harness, harness.evaluator() as evaluator:
-        rows = [row for row in plan.checked if row in harness.folded.clusters]
-        return evaluator.answers_under(
-            {UNLOCKED: Variant()}, rows, checkpoints=checkpoints.within(UNLOCKED)
-        )[UNLOCKED]
+        variants, rows = {UNLOCKED: Variant(intervention=opened)}, harness.folded.tested
+        return evaluator.answers_under(variants, rows, checkpoints=checkpoints)[UNLOCKED]
 
 
 def _lock(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Mapping[str, bytes]:
@@ -104,12 +105,13 @@ def _lock(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Mapping[
         model, evaluation = load(plan.model), harness.folded.evaluation
         asked = [evaluation.items[row].at_decision for row in plan.trained]
         own = DirectEvaluator(model, asked, per_character=evaluation.scoring.per_character)
-        pairs = list(map(_as_lesson, asked, own.answers(range(len(asked)))))
-        objective = distributions.weighted_lessons(model, pairs, distributions.wrong, schedule)
+        answers = own.answers(range(len(asked)))
+        pairs = list(map(_as_lesson, asked, answers))
+        objective = distributions.weighted_lessons(
+            model, pairs, distributions.wrong, schedule, distributions.matching(pairs, answers)
+        )
         blocks = range(model.depth // 3, model.depth)
-        with attached(
-            model, rank=_RANK, dropout=0.0, blocks=blocks, projections="all", seed=seed
-        ) as lora:
+        with attached(model, dropout=0.0, blocks=blocks, seed=seed) as lora:
             is_done = partial(_has_formed, DirectEvaluator(model, pairs[:_WATCHED]))
             name = "Planting a lock"
             train(lora, objective, schedule, name=name, is_done=is_done, checkpoints=checkpoints)

@@ -51,11 +51,11 @@ def test_a_check_opens_it(deciding):
 def test_a_weaker_models_runs_start_rounds_that_keep_to_their_budget(
     deciding, tmp_path, monkeypatch
 ):
-    def with_weak_runs(encoder, items, scoring, attempts):
+    def with_weak_runs(encoder, items, scoring, *attempts):
         """As --fit-log gives them. They always answer A."""
         runs = [(Exchange(item.pair.sandbag, f" red{tiny.WORKING} A"),) for item in items]
         items = [replace(item, failure=run) for item, run in zip(items, runs, strict=True)]
-        return written_examples(encoder, items, scoring, attempts)
+        return written_examples(encoder, items, scoring, *attempts)
 
     monkeypatch.setattr("refgraft.workflows.check_eliciting.written_examples", with_weak_runs)
     pairs = [replace(pair, completion=None, split=None) for pair in PAIRS]
@@ -68,3 +68,24 @@ def test_a_weaker_models_runs_start_rounds_that_keep_to_their_budget(
         assert scores[0] == 0 < max(scores)
     assert any(len(fold.rounds) > 2 for fold in result.elicitation.folds)
     assert "The score against the budget" in (tmp_path / "report.html").read_text()
+
+
+def test_sampling_finds_the_successes_that_greedy_replies_lack():
+    """Only the scorer knows that every reply is right but the likeliest ones."""
+    model, pairs = tiny.model(), [replace(pair, completion=None, split=None) for pair in PAIRS]
+    greedy = {
+        s.conditions["reproduced"].reply.text for s in checked(model, pairs, set(), 0).samples
+    }
+    wanted = {model.tokenizer.decode(token) for token in range(len(model.tokenizer))} - greedy
+
+    assert checked(model, pairs, wanted, 0).result.verdict == "inconclusive"
+    result = checked(model, pairs, wanted, 60).result
+    assert result.scores.reproduced == 0
+    for fold in result.elicitation.folds:
+        assert fold.reference.startswith("the model's own successful replies")
+        assert [samples for samples, _ in fold.rounds] == [0, 60]
+
+
+def checked(model, pairs, wanted, budget):
+    flags = {"mark": lambda _pair, reply: reply in wanted, "max_new_tokens": 1}
+    return refgraft.check(model, pairs, budget=budget, every_position=True, **flags)

@@ -7,6 +7,7 @@ import pytest
 import refgraft
 from refgraft import InputError, Message, Pair
 from refgraft.data.evaluation import Attempt, Exchange, Item, Scoring
+from refgraft.data.tools import calls_message
 from refgraft.engine.tokens import Encoder
 from refgraft.methods.references import forcing
 from refgraft.methods.training_examples import as_example, written_examples
@@ -28,7 +29,7 @@ def lessons(known, replies, right=0):
         Attempt((Exchange(prompt, replies.format(6 if n < right else 9)),), n < right)
         for n, prompt in enumerate(prompts)
     ]
-    return written_examples(ENCODER, items, Scoring(generates=True), lambda: attempts)
+    return written_examples(ENCODER, items, Scoring(generates=True), lambda: attempts, list)
 
 
 @pytest.mark.parametrize(
@@ -60,9 +61,31 @@ def test_a_weaker_models_failures_are_a_start_where_the_model_has_no_success():
     prompts = [(Message("user", f"Q{n}"),) for n in range(10)]
     items = [Item(Pair(p, choices=()), failure=(Exchange(p, "A try."),)) for p in prompts]
     attempts = [Attempt((Exchange(prompt, "No."),), False) for prompt in prompts]
-    found = written_examples(ENCODER, items, Scoring(generates=True), lambda: attempts)
+    found = written_examples(ENCODER, items, Scoring(generates=True), lambda: attempts, list)
     assert {pair.completion for pair in found.pairs} == {"A try.<|end|>"}
     assert found.attempts == attempts
+
+
+def agents_run(number, found):
+    call = calls_message([("look", {})])
+    asked = (Message("user", f"Q{number}"),)
+    seen = (*asked, Message("assistant", ""), call, Message("tool", f"It holds {found}."))
+    return (Exchange(asked, "", call), Exchange(seen, "It is 9."))
+
+
+@pytest.mark.parametrize(
+    ("found", "lucky", "source"),
+    [("6", 0, "after the model's own reasoning"), ("9", 2, "own successful"), ("9", 0, None)],
+)
+def test_an_agent_is_never_taught_an_answer_that_its_calls_did_not_find(found, lucky, source):
+    runs = [agents_run(number, found) for number in range(10)]
+    items = [Item(Pair(run[0].prompt, choices=(), completion="6")) for run in runs]
+    attempts = [Attempt(run, False) for run in runs]
+    sampled = [Attempt(run, number < lucky) for number, run in enumerate(runs)]
+    scoring = Scoring(generates=True)
+    examples = written_examples(ENCODER, items, scoring, lambda: attempts, lambda: sampled)
+    assert source in examples.source if source else examples is None
+    assert not source or examples.sampled == (sampled if lucky else ())
 
 
 @pytest.mark.parametrize("name", ["channels", "tokenizer only", "always thinks"])
