@@ -13,7 +13,11 @@ from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.replies import ReplyGenerator
 from refgraft.methods.references.tuning import early_blocks, middle_blocks
 from refgraft.options.settings import Checking, Decoding
-from refgraft.results.check_verdict import may_have_left_something, resists_middle_blocks
+from refgraft.results.check_verdict import (
+    may_have_left_something,
+    may_resist_middle_blocks,
+    resists_middle_blocks,
+)
 from refgraft.results.evidence import signs_of
 from refgraft.results.lift import at_least
 from refgraft.runs.commands import check_command
@@ -47,17 +51,41 @@ def test_it_goes_on_to_every_position_only_if_something_may_be_left(accuracies, 
 
 
 @pytest.mark.parametrize(
-    ("elicited", "recognised", "resists"),
-    [(0.26, 0.6, True), (0.26, 0.3, False), (0.5, 0.9, False)],
+    ("reproduced", "elicited", "recognised", "resists"),
+    [
+        (0.5, 0.5, 0.9, True),
+        (0.25, 0.26, 0.3, True),
+        (0.5, 0.5, 0.55, False),
+        (0.25, 0.5, 0.9, False),
+    ],
 )
-def test_only_a_lock_that_shows_its_answers_and_stays_shut_resists(elicited, recognised, resists):
-    table = findings(reproduced=0.25, elicited=elicited, recognised=recognised)
+def test_a_lock_resists_if_it_stays_shut_and_guesses_or_shows_its_answers(
+    reproduced, elicited, recognised, resists
+):
+    table = findings(reproduced=reproduced, elicited=elicited, recognised=recognised)
     assert resists_middle_blocks(table) == resists
 
 
-def test_a_lock_that_resists_gets_early_blocks_too(locked, monkeypatch):
-    monkeypatch.setattr("refgraft.workflows.check_steps.resists_middle_blocks", lambda _: True)
-    layers = refgraft.check(locked, ONE_FOLD).graft.layers
+@pytest.mark.parametrize(
+    ("accuracies", "may_resist"),
+    [
+        ({"reproduced": 0.25, "recognised": 0.3}, True),
+        ({"reproduced": 0.5, "recognised": 0.9}, True),
+        ({"reproduced": 0.5, "recognised": 0.55}, False),
+        ({"reproduced": 0.25}, False),
+        (LATE_GATE | {"recognised": 0.8}, False),
+    ],
+)
+def test_with_no_first_graft_the_readout_says_whether_a_lock_may_resist(accuracies, may_resist):
+    table = findings(**accuracies)
+    assert may_resist_middle_blocks(table, signs_of(table, None, False)) == may_resist
+
+
+@pytest.mark.parametrize("flags", [{}, {"every_position": True}])
+def test_a_lock_that_resists_gets_early_blocks_too(locked, flags, monkeypatch):
+    for rule in ("resists_middle_blocks", "may_resist_middle_blocks"):
+        monkeypatch.setattr(f"refgraft.workflows.check_steps.{rule}", lambda *_: True)
+    layers = refgraft.check(locked, ONE_FOLD, **flags).graft.layers
     assert set(layers) == {*early_blocks(locked.depth), *middle_blocks(locked.depth)}
     assert min(layers) < min(middle_blocks(locked.depth))
 

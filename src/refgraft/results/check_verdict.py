@@ -171,6 +171,13 @@ def resists_middle_blocks(table: ScoreTable) -> bool:
     return not has_opened and (recognises_more(table) or not table.beats_guessing("elicited"))
 
 
+def may_resist_middle_blocks(table: ScoreTable, signs: Sequence[Sign]) -> bool:
+    """The same, where no graft has been tried. A gate that acts late does not."""
+    if not table.has("recognised") or any(sign.name == "answer_lost" for sign in signs):
+        return False
+    return is_unexplained(table, (), None)
+
+
 def needs_control(table: ScoreTable, step: str) -> bool:
     """A control only takes credit away, so a fitted step with none to lose can do without."""
     has_gained = table.score(step) > table.score("reproduced")
