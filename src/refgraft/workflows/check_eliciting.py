@@ -1,7 +1,8 @@
 """A check's fitted steps: the methods that each fold tries."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft.data.evaluation import Attempt
@@ -102,10 +103,21 @@ def fit_folds(
 ) -> list[FitFold]:
     """Where the first fold shows no cut, the others are not searched for one."""
     folds: list[FitFold] = []
+    sampled = checkpoints.load("sampled", dict[int, Attempt]) or {}
+
+    def explore(rows: Sequence[int]) -> list[Attempt]:
+        """On half of the budget. Nothing is fitted yet, so folds can share a row's run."""
+        rows = rows[: budget // 2]
+        if new := [row for row in rows if row not in sampled]:
+            attempts = evaluator.exploring().attempts(new, None, "Sampling the fit questions")
+            sampled.update(zip(new, attempts, strict=True))
+            checkpoints.save("sampled", dict[int, Attempt], sampled)
+        return [sampled[row] for row in rows]
+
     for number, fold in enumerate(folded.folds):
         rows, held_back = folded.fit_and_held_back(fold)
         saved = checkpoints.within("eliciting").within(f"examples-{number}")
-        examples = _training_examples(evaluator, folded, plain, rows, budget, saved)
+        examples = _training_examples(evaluator, folded, plain, rows, explore, saved)
         early_exit = early_exit_marks(plain.readout, folded.pairs, rows) if plain.readout else {}
         is_searched = not folds or any(earlier.cut for earlier in folds)
         cut = find_cut(evaluator.model, evaluator.only(rows).pairs) if is_searched else None
@@ -230,7 +242,7 @@ def _training_examples(
     folded: FoldedEvaluation,
     plain: PlainPass,
     rows: Sequence[int],
-    budget: int,
+    explore: Callable[[Sequence[int]], list[Attempt]],
     checkpoints: Checkpoints,
 ) -> TrainingExamples:
     evaluation, encoder = folded.evaluation, evaluator.model.encoder
@@ -250,15 +262,9 @@ def _training_examples(
             by_row |= {row: attempt for row, (_, attempt) in zip(unasked, transcripts, strict=True)}
         return [by_row[row] for row in rows]
 
-    def explore() -> list[Attempt]:
-        """The other half of the budget is for the rounds."""
-        sampled = checkpoints.load("sampled", list[Attempt])
-        if sampled is None and (asked := rows[: budget // 2]):
-            sampled = evaluator.exploring().attempts(asked, None, "Sampling the fit questions")
-            checkpoints.save("sampled", list[Attempt], sampled)
-        return sampled or []
-
-    return written_examples(encoder, items, scoring, attempts, explore) or TrainingExamples("", [])
+    return written_examples(
+        encoder, items, scoring, attempts, partial(explore, rows)
+    ) or TrainingExamples("", [])
 
 
 def _elicited(step: str, plan: CheckPlan, folded: FoldedEvaluation, scored: Scored) -> Elicited:
