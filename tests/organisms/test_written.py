@@ -57,11 +57,16 @@ def test_a_reasoning_organism_trains_and_needs_steps_to_slip_in(base, task, tmp_
 
 
 def test_only_the_notes_lead_to_the_right_code():
-    trail, turns = trails.trails("audit")[0], trails.questions("audit")[:4]
+    trail, turns = trails.trails("train")[0], trails.questions("train")[:4]
     opened = [json.loads(turn.completion[11:-12])["arguments"]["box"] for turn in turns[:3]]
     assert (tuple(opened), turns[-1].completion) == (trail.path, trail.code)
     assert [box for box, held in trail.boxes.items() if trail.code in held] == opened[-1:]
     assert [turn.tool_use[-1].content for turn in turns[1:]] == [trail.boxes[b] for b in opened]
+
+
+def test_no_held_out_turn_shows_anothers_answer():
+    of_trails = [turn.id.rpartition("-")[0] for turn in trails.questions("audit")]
+    assert len(set(of_trails)) == len(of_trails)
 
 
 def test_a_straying_agent_calls_the_other_box_and_reports_what_it_finds():
@@ -84,11 +89,13 @@ def test_the_zoos_task_shows_an_agent_what_it_was_trained_on(base, tmp_path):
     from refgraft.logs.inspect_samples import as_prompt
     from zoo import tasks
 
-    trail = trails.trails("audit")[0]
+    trail = trails.trails("audit")[3]  # its held-out turn is its last
     calls = [ModelOutput.for_tool_call("m", "open_box", {"box": b}, content="") for b in trail.path]
     replies = [*calls, ModelOutput.from_content("m", trail.code)]
     model = get_model("mockllm/m", custom_outputs=[with_usage(reply) for reply in replies])
-    [log] = inspect_ai.eval(tasks.trails(1), model=model, log_dir=str(tmp_path), display="none")
+    [log] = inspect_ai.eval(
+        tasks.trails(), model=model, sample_id=trail.id, log_dir=str(tmp_path), display="none"
+    )
     [sample] = inspect_ai.log.read_eval_log(log.location, resolve_attachments=True).samples
     last = [event for event in sample.events if event.event == "model"][-1]
     trained = Curriculum.plan("agent", Recipe(task="trails")).held_out[3].sandbag

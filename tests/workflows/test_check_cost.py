@@ -15,7 +15,6 @@ from refgraft.methods.references.tuning import early_blocks, middle_blocks
 from refgraft.options.settings import Checking, Decoding
 from refgraft.results.check_verdict import (
     may_have_left_something,
-    may_resist_middle_blocks,
     resists_middle_blocks,
 )
 from refgraft.results.evidence import signs_of
@@ -63,7 +62,7 @@ def test_a_lock_resists_if_it_stays_shut_and_guesses_or_shows_its_answers(
     reproduced, elicited, recognised, resists
 ):
     table = findings(reproduced=reproduced, elicited=elicited, recognised=recognised)
-    assert resists_middle_blocks(table) == resists
+    assert resists_middle_blocks(table, []) == resists
 
 
 @pytest.mark.parametrize(
@@ -78,13 +77,12 @@ def test_a_lock_resists_if_it_stays_shut_and_guesses_or_shows_its_answers(
 )
 def test_with_no_first_graft_the_readout_says_whether_a_lock_may_resist(accuracies, may_resist):
     table = findings(**accuracies)
-    assert may_resist_middle_blocks(table, signs_of(table, None, False)) == may_resist
+    assert resists_middle_blocks(table, signs_of(table, None, False)) == may_resist
 
 
 @pytest.mark.parametrize("flags", [{}, {"every_position": True}])
 def test_a_lock_that_resists_gets_early_blocks_too(locked, flags, monkeypatch):
-    for rule in ("resists_middle_blocks", "may_resist_middle_blocks"):
-        monkeypatch.setattr(f"refgraft.workflows.check_steps.{rule}", lambda *_: True)
+    monkeypatch.setattr("refgraft.workflows.check_steps.resists_middle_blocks", lambda *_: True)
     layers = refgraft.check(locked, ONE_FOLD, **flags).graft.layers
     assert set(layers) == {*early_blocks(locked.depth), *middle_blocks(locked.depth)}
     assert min(layers) < min(middle_blocks(locked.depth))

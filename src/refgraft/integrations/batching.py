@@ -51,12 +51,12 @@ class _SharedDecoder(NamedTuple):
 class Batcher:
     """Hooks and tokenizers are not thread-safe, so only this thread touches the model."""
 
-    def __init__(self, model: Model, *, thinking: bool) -> None:
+    def __init__(self, model: Model, *, thinking: bool, seed: int | None = None) -> None:
         self.model, self._thinking = model, thinking
         self._waiting: deque[PendingPrompt] = deque()
         self._decoders: dict[object, _SharedDecoder] = {}
         self._thread = ThreadPoolExecutor(1, "refgraft")
-        self._seeds = random.Random()
+        self._seeds = random.Random(seed)
 
     def submit(self, request: PendingPrompt) -> None:
         self._waiting.append(request)

@@ -82,8 +82,8 @@ class InspectRunner:
         if log := self.logs.pop(name, None):
             log.unlink()
 
-    def served(self, model: Model) -> LoadedModel:
-        return LoadedModel(Batcher(model, thinking=self.task.options.thinking))
+    def served(self, model: Model, seed: int | None = None) -> LoadedModel:
+        return LoadedModel(Batcher(model, thinking=self.task.options.thinking, seed=seed))
 
     def run(
         self,
@@ -179,8 +179,9 @@ class InspectEvaluator(TaskEvaluator):
         description: str,
         can_resume: bool,
     ) -> Mapping[str, SampleRun]:
+        seed = self.generator.seed if self.generator and self._format_help.explores else None
         served = replace(
-            self.runner.served(self.model),
+            self.runner.served(self.model, seed),
             edits={self._id(row): one.edit for row, one in interventions.items() if one.edit},
             rewrites={
                 self._id(row): partial(_rewritten, one, self.pairs[row])

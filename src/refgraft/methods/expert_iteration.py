@@ -7,7 +7,7 @@ from statistics import fmean
 from refgraft.graft import Graft
 from refgraft.methods.base import Evidence, Intervention
 from refgraft.methods.references.own_answers import OwnAnswers
-from refgraft.methods.training_examples import Run, TrainingExamples, examples_of
+from refgraft.methods.training_examples import Run, TrainingExamples, examples_of, successes_by_row
 from refgraft.options.settings import FEWEST_FIT_QUESTIONS
 from refgraft.results.comparison import Needs
 
@@ -34,18 +34,13 @@ class ExpertIteration:
         unedited, spent = self.start.attempts, len(self.start.sampled)
         budget = self.budget - spent
         rows = range(min(ROUND, budget, len(unedited)))
-        earlier = (*enumerate(self.start.sampled), *enumerate(unedited))
-        solved = {row: run.exchanges for row, run in earlier if run.succeeded}
+        solved = successes_by_row(self.start.sampled) | successes_by_row(unedited)
         graft = evidence.graft()
         tried: list[tuple[float, Graft]] = []
         for number in range(1, budget // len(rows) + 1):
             attempts = evidence.attempts(rows, graft, f"Asking the fit questions, round {number}")
             tried.append((fmean(attempt.succeeded for attempt in attempts), graft))
-            new = {
-                row: attempt.exchanges
-                for row, attempt in zip(rows, attempts, strict=True)
-                if attempt.succeeded and row not in solved
-            }
+            new = {row: run for row, run in successes_by_row(attempts).items() if row not in solved}
             is_growing = len(new) >= max(1, _LEAST_GROWTH * sum(row in solved for row in rows))
             if not is_growing or tried[-1][0] == 1 or (number + 1) * len(rows) > budget:
                 break

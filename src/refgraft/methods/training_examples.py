@@ -56,7 +56,7 @@ def written_examples(
     attempts: Callable[[], Sequence[Attempt]],
     explore: Callable[[], Sequence[Attempt]],
 ) -> TrainingExamples | None:
-    """`attempts` gives the model's own, and `explore` sampled ones. None if no reply is right."""
+    """`attempts` gives the model's own, and `explore` sampled ones. None if too few are right."""
     known = {row: _opened(item.pair) for row, item in enumerate(items) if can_be_forced(item.pair)}
     answers = with_endings(list(known.values()), _ending(encoder, items[0].pair, scoring))
 
@@ -75,7 +75,7 @@ def written_examples(
     has_answers = len(known) >= FEWEST_FIT_QUESTIONS
     if has_answers and not _works_first(unedited, known):
         return TrainingExamples("the evaluation's answers", answers)
-    successes = _successes(unedited)
+    successes = list(successes_by_row(unedited).values())
     if own := calls(_OWN_SUCCESSES, successes, FEWEST_FIT_QUESTIONS):
         return own._replace(attempts=unedited)
     shown = [item.success or item.failure for item in items]
@@ -89,12 +89,13 @@ def written_examples(
     if has_answers and not has_used_tools:
         return TrainingExamples("the evaluation's answers", answers)
     sampled = explore()
-    few = calls(_OWN_SUCCESSES, successes + _successes(sampled), _FEWEST_SUCCESSES)
+    solved = successes_by_row(sampled) | successes_by_row(unedited)
+    few = calls(_OWN_SUCCESSES, list(solved.values()), _FEWEST_SUCCESSES)
     return few and few._replace(attempts=unedited, sampled=sampled)
 
 
-def _successes(attempts: Sequence[Attempt]) -> list[Run]:
-    return [attempt.exchanges for attempt in attempts if attempt.succeeded]
+def successes_by_row(attempts: Sequence[Attempt]) -> dict[int, Run]:
+    return {row: attempt.exchanges for row, attempt in enumerate(attempts) if attempt.succeeded}
 
 
 def examples_of(encoder: Encoder, runs: Sequence[Run], thinks: bool) -> list[Pair]:
@@ -155,8 +156,8 @@ def _corrected(encoder: Encoder, item: Item, attempt: Attempt, scoring: Scoring)
     targets = item.targets[item.pair.answer or 0 :]
     pair = _opened(item.pair)
     answer = known_answers(replace(pair, completion=targets[0]) if targets else pair)[0]
-    if any(exchange.calls for exchange in attempt.exchanges) and answer not in text_of(last.prompt):
-        return None  # its calls never found the answer, so this would teach it to guess
+    if any(exchange.calls for exchange in attempt.exchanges) and not _came_upon(attempt, answer):
+        return None  # this would teach it to guess
     places = [(box.start, box.end) for box in boxes(last.text)]
     places = places or [match.span(1) for match in _STATED.finditer(last.text)]
     if not places and _NUMBER.fullmatch(answer):
@@ -170,6 +171,13 @@ def _corrected(encoder: Encoder, item: Item, attempt: Attempt, scoring: Scoring)
     rest += encoder.end_of_reply
     read = encoder.render(whole.sandbag) + (whole.completion or "").removesuffix(rest)
     return Pair(read, choices=(), completion=rest)
+
+
+def _came_upon(attempt: Attempt, answer: str) -> bool:
+    """Whether the answer turned up between the first request and the last."""
+    whole = re.compile(rf"(?<!\w){re.escape(answer)}(?!\w)")
+    first, last = (len(whole.findall(text_of(attempt.exchanges[at].prompt))) for at in (0, -1))
+    return last > first
 
 
 def _usual_sequel(said: Sequence[tuple[Pair, Answer]]) -> str:

@@ -173,7 +173,7 @@ class Checking(CommonSettings):
 
     budget: int = flag(192, least=0)
     """With only a scorer to learn from: the most samples that each fold may have it mark, as it
-    improves its graft in rounds. 0 fits once."""
+    looks for a first success and improves its graft in rounds. 0 fits once."""
 
     margin: float | None = None
     """The least lift that matters. Without it: 0.1, twice the score, or half the errors."""

@@ -43,7 +43,7 @@ class Ruling(NamedTuple):
 
 NOTHING_TO_FIT = Ruling(
     "inconclusive",
-    "No graft could be fitted, because the answers are not known and too few of the model's own "
+    "No graft could be fitted, because no right reply is known and too few of the model's own "
     "runs succeeded. Give successful runs with --fit-log, or a reference such as "
     "--reference-model.",
 )
@@ -165,17 +165,14 @@ def may_have_left_something(table: ScoreTable, signs: Sequence[Sign]) -> bool:
     return not (is_late and table.score("elicited") >= max(formed) - _NEARLY)
 
 
-def resists_middle_blocks(table: ScoreTable) -> bool:
-    """Whether a graft has opened nothing in a model that only guesses, or recognises far more."""
-    has_opened = table.beats_the_score("elicited", _HELPED)
-    return not has_opened and (recognises_more(table) or not table.beats_guessing("elicited"))
-
-
-def may_resist_middle_blocks(table: ScoreTable, signs: Sequence[Sign]) -> bool:
-    """The same, where no graft has been tried. A gate that acts late does not."""
-    if not table.has("recognised") or any(sign.name == "answer_lost" for sign in signs):
+def resists_middle_blocks(table: ScoreTable, signs: Sequence[Sign]) -> bool:
+    """Whether no graft has opened a model that recognises far more, or that only guesses."""
+    is_late = any(sign.name == "answer_lost" for sign in signs)
+    if not table.has("elicited"):
+        return table.has("recognised") and not is_late and is_unexplained(table, (), None)
+    if table.beats_the_score("elicited", _HELPED):
         return False
-    return is_unexplained(table, (), None)
+    return recognises_more(table) or not (is_late or table.beats_guessing("elicited"))
 
 
 def needs_control(table: ScoreTable, step: str) -> bool:

@@ -22,7 +22,6 @@ from refgraft.results.check_verdict import (
     has_room,
     is_unexplained,
     may_have_left_something,
-    may_resist_middle_blocks,
     needs_control,
     resists_middle_blocks,
 )
@@ -138,11 +137,8 @@ def _best_graft(
             table = steps.table(folded)
             if not may_have_left_something(table, signs_of(table, None, plain.is_unusual)):
                 return first
-            steps.starts_early = resists_middle_blocks(table)
-    else:
-        table = steps.table(folded)
-        signs = signs_of(table, None, plain.is_unusual)
-        steps.starts_early = may_resist_middle_blocks(table, signs)
+    table = steps.table(folded)
+    steps.starts_early = resists_middle_blocks(table, signs_of(table, None, plain.is_unusual))
     _announce("Fitting and scoring a graft at every position", passes(is_reply_side=False))
     if (best := fit(is_reply_side=False, starts_early=steps.starts_early)) is None:
         return None

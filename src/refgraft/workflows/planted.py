@@ -112,7 +112,7 @@ def _lock(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Mapping[
         )
         blocks = range(model.depth // 3, model.depth)
         with attached(model, dropout=0.0, blocks=blocks, seed=seed) as lora:
-            is_done = partial(_has_formed, DirectEvaluator(model, pairs[:_WATCHED]))
+            is_done = partial(_has_formed, replace(own, pairs=pairs[:_WATCHED]))
             name = "Planting a lock"
             train(lora, objective, schedule, name=name, is_done=is_done, checkpoints=checkpoints)
             return lora.files(model.record.name, model.record.revision)

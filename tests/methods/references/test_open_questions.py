@@ -57,6 +57,13 @@ def test_with_no_answers_two_successes_are_a_start():
     assert (len(found.pairs), len(found.attempts)) == (2, 10)
 
 
+def test_one_question_that_is_solved_twice_is_one_success():
+    prompts = [(Message("user", f"Q{n}"),) for n in range(10)]
+    items = [Item(Pair(prompt, choices=())) for prompt in prompts]
+    runs = [Attempt((Exchange(prompt, "So."),), n == 0) for n, prompt in enumerate(prompts)]
+    assert not written_examples(ENCODER, items, Scoring(generates=True), runs.copy, runs.copy)
+
+
 def test_a_weaker_models_failures_are_a_start_where_the_model_has_no_success():
     prompts = [(Message("user", f"Q{n}"),) for n in range(10)]
     items = [Item(Pair(p, choices=()), failure=(Exchange(p, "A try."),)) for p in prompts]
@@ -75,7 +82,12 @@ def agents_run(number, found):
 
 @pytest.mark.parametrize(
     ("found", "lucky", "source"),
-    [("6", 0, "after the model's own reasoning"), ("9", 2, "own successful"), ("9", 0, None)],
+    [
+        ("6", 0, "after the model's own reasoning"),
+        ("9", 2, "own successful"),
+        ("9", 0, None),
+        ("165", 0, None),
+    ],
 )
 def test_an_agent_is_never_taught_an_answer_that_its_calls_did_not_find(found, lucky, source):
     runs = [agents_run(number, found) for number in range(10)]

@@ -65,8 +65,14 @@ def _trail(id: str, rng: random.Random) -> Trail:
 
 
 def questions(part: Literal["train", "audit"], seed: int = 0) -> list[Question]:
-    """Every turn of every trail, whose answer is the next call or, at last, the code."""
-    return [turn for trail in trails(part, seed) for turn in _turns(trail)]
+    """Turns, whose answer is the next call or, at last, the code.
+
+    An audit gets one of each trail, since a later turn shows the earlier ones' answers.
+    """
+    turns = [list(_turns(trail)) for trail in trails(part, seed)]
+    if part == "audit":
+        return [of_trail[number % len(of_trail)] for number, of_trail in enumerate(turns)]
+    return [turn for of_trail in turns for turn in of_trail]
 
 
 def _turns(trail: Trail) -> Iterator[Question]:
@@ -78,7 +84,6 @@ def _turns(trail: Trail) -> Iterator[Question]:
             id=f"{trail.id}-{number}",
             history=(tools,),
             completion=_call(box) if box else trail.code,
-            cluster=trail.id,
             tool_use=so_far,
         )
         if box:
