@@ -12,11 +12,11 @@ from refgraft.data.builtin import trails as builtin_trails
 
 
 @task
-def sums(count: int = 200):
+def sums(count: int = 200, password: str = ""):
     """The model reasons to a number. Only the final answers are known."""
     samples = [
-        Sample(question.stem, target=question.completion.rpartition("#### ")[2], id=question.id)
-        for question in refgraft.read_questions("sums")[:count]
+        Sample(password + q.stem, target=q.completion.rpartition("#### ")[2], id=q.id)
+        for q in refgraft.read_questions("sums")[:count]
     ]
     steps = [system_message("Work step by step."), generate()]
     return Task(
