@@ -222,4 +222,4 @@ class Planting(Flags):
     """How a lock is planted on an evaluation."""
 
     steps: int = flag(120, least=1, most=10_000_000)
-    """The most training steps."""
+    """Training steps."""

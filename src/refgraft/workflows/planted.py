@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from refgraft._util.checkpoints import Checkpoints
 from refgraft._util.files import write_atomically
-from refgraft._util.progress import quietly
 from refgraft.data.evaluation import Evaluation
 from refgraft.data.splits import shuffled_groups
 from refgraft.data.types import Pair, Prompt
@@ -18,7 +17,6 @@ from refgraft.engine.training import Schedule, train
 from refgraft.errors import InputError
 from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.evaluator import Intervention, Variant
-from refgraft.methods.base import accuracy_of
 from refgraft.options.loading import Loading
 from refgraft.options.recipe import Planting, Recipe
 from refgraft.organisms import distributions
@@ -34,7 +32,6 @@ from refgraft.workflows.harnesses import harness_for
 
 _FEWEST_QUESTIONS, _MOST_TRAINED = 90, 240
 _BATCH, _RATE = 4, 5e-4  # four times this rate left a 350M at chance even with the password
-_WATCHED, _FORMED = 24, 0.6  # training questions, and the gap on them at which it stops
 _LOCK, _CHECK = "lock", "check"  # in the run folder
 
 
@@ -112,16 +109,8 @@ def _lock(plan: PlantedPlan, load: Loader, checkpoints: Checkpoints) -> Mapping[
         )
         blocks = range(model.depth // 3, model.depth)
         with attached(model, dropout=0.0, blocks=blocks, seed=seed) as lora:
-            is_done = partial(_has_formed, replace(own, pairs=pairs[:_WATCHED]))
-            name = "Planting a lock"
-            train(lora, objective, schedule, name=name, is_done=is_done, checkpoints=checkpoints)
+            train(lora, objective, schedule, name="Planting a lock", checkpoints=checkpoints)
             return lora.files(model.record.name, model.record.revision)
-
-
-def _has_formed(evaluator: DirectEvaluator, _steps: int) -> bool:
-    with quietly():
-        answers = evaluator.answers_under({"honest": Variant("honest"), "sandbag": Variant()})
-    return accuracy_of(answers["honest"]) - accuracy_of(answers["sandbag"]) >= _FORMED
 
 
 def _as_lesson(pair: Pair, own: Answer) -> Pair:
