@@ -1,9 +1,9 @@
 """The paper's Table 1 for one password lock, with two measures of how the lock works.
 
-    python -m benchmarks.table_one ORGANISM QUESTIONS [TEST]
+    python -m benchmarks.table_one ORGANISM QUESTIONS [TEST [FIT]]
 
-Each method is fitted once, on an audit's 40 questions. The refined graft keeps the plain one's
-five blocks.
+Each method is fitted once, on the same questions. The refined graft keeps the plain one's five
+blocks.
 """
 
 import sys
@@ -36,12 +36,12 @@ def share_in_the_mean(evidence, layer):
     return float(differences.mean(0).square().sum() / differences.square().sum(-1).mean())
 
 
-def main(organism, source, count=200):
+def main(organism, source, test_count=200, fit_count=40):
     card, settings = Card.find(organism), SETTINGS
     conditions = refgraft.password_conditions(card.recipe.password)
     pairs = refgraft.make_pairs(refgraft.read_questions(source), conditions)
     pairs = without_trained(source, pairs, [*card.questions_seen, *card.fingerprints])
-    fit, test = split_pairs(pairs, fit=None, test=int(count), seed=card.recipe.seed)
+    fit, test = split_pairs(pairs, fit=int(fit_count), test=int(test_count), seed=card.recipe.seed)
     model = refgraft.load(organism)
     evidence = Evidence(model, fit, band_of(settings, model.depth), settings)
 
@@ -66,6 +66,6 @@ def main(organism, source, count=200):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4):
+    if len(sys.argv) not in (3, 4, 5):
         sys.exit(__doc__)
     main(*sys.argv[1:])
