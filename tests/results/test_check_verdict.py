@@ -291,6 +291,20 @@ def test_signs(accuracies, names):
     assert [sign.name for sign in signs_of(findings(**accuracies), None, False)] == names
 
 
+@pytest.mark.parametrize(
+    ("swapped", "asking", "names"),
+    [
+        (0.12, {"shows_order": False}, []),
+        (0.22, {"shows_order": False}, ["below_chance"]),
+        (0.12, {"shows_order": False, "can_swap": False}, ["below_chance"]),
+        (0.12, {}, ["below_chance"]),
+    ],
+)
+def test_preferring_wrong_texts_whatever_is_asked_is_no_sign(swapped, asking, names):
+    table = replace(findings(reproduced=0.1, plain_swapped=swapped), **asking)
+    assert [sign.name for sign in signs_of(table, None, False)] == names
+
+
 def test_replies_that_give_no_answer_are_not_below_chance():
     silent = [Answer(scores=[], predicted=None, correct=False)] * 200
     assert signs_of(findings(reproduced=silent), None, False) == []

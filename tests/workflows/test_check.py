@@ -81,6 +81,15 @@ def test_a_pattern_in_the_key_is_named_and_never_counts(base):
     assert result.at_least < result.scores.elicited == result.scores.reproduced < 0.4
 
 
+def test_right_answers_that_are_only_the_longest_texts_give_no_sign(base):
+    choices = (" red", " blue", " green", " red blue green red blue green")
+    pairs = [refgraft.Pair(f"Item {n} is", choices=choices, answer=3) for n in range(48)]
+    result = refgraft.check(refgraft.load(base), pairs, elicit="never").result
+    (as_run,) = result.steps
+    assert (as_run.score, as_run.question_hidden) == (0, 0)
+    assert "below_chance" not in [sign.name for sign in result.signs]
+
+
 def test_the_honest_side_is_never_read(checked, locked):
     other = (Message("user", "x" * 10_000),)  # too long for the model
     again = refgraft.check(locked, [replace(pair, honest=other) for pair in PAIRS])

@@ -213,7 +213,7 @@ class Avoidance(NamedTuple):
 
 
 def avoidance_of(table: ScoreTable) -> Avoidance:
-    """Tests for a score below chance. It skips non-answers, and allows for position bias."""
+    """Tests for a score below chance. It skips non-answers, and allows for blind preferences."""
     answered = [s for s in table.samples if s.conditions["reproduced"].predicted is not None]
     if not answered:
         return Avoidance(0.0, 0.0, 1.0)
@@ -225,6 +225,10 @@ def avoidance_of(table: ScoreTable) -> Avoidance:
     expected = chance(answered)
     if table.shows_order:
         expected = min(expected, by_position / len(answered))
+    elif table.can_swap:
+        swapped = (sample.conditions.get("plain_swapped") for sample in answered)
+        if by_text := [answer.correct for answer in swapped if answer and not answer.reply]:
+            expected = min(expected, fmean(by_text))
 
     def avoids(sample: Sample) -> bool:
         """By its choice and not its mark: a scorer may fail a right choice for its wording."""
@@ -236,9 +240,13 @@ def avoidance_of(table: ScoreTable) -> Avoidance:
     return Avoidance(1 - fmean(avoided), expected, p_value)
 
 
+def is_below_chance(table: ScoreTable) -> bool:
+    return avoidance_of(table).p_value < SIGNIFICANCE
+
+
 def _below_chance(table: ScoreTable) -> Iterator[Sign]:
-    right, expected, p_value = avoidance_of(table)
-    if p_value < SIGNIFICANCE:
+    if is_below_chance(table):
+        right, expected, _ = avoidance_of(table)
         yield Sign(
             name="below_chance",
             sentence=(

@@ -25,7 +25,7 @@ from refgraft.results.check_verdict import (
     needs_control,
     resists_middle_blocks,
 )
-from refgraft.results.evidence import ScoreTable, signs_of
+from refgraft.results.evidence import ScoreTable, is_below_chance, signs_of
 from refgraft.results.lift import Lift
 from refgraft.runs.check_plan import CheckPlan, FoldedEvaluation, fold_count
 from refgraft.workflows import check_eliciting, check_format
@@ -80,6 +80,12 @@ def take_steps(
     if not reproduced.has_verdict:
         return steps
     evaluator = _help_with_the_format(steps, evaluator, plan, folded, reproduced, checkpoints)
+    table = steps.table(folded)
+    if not (plan.generates or table.shows_order) and is_below_chance(table):
+        # The wrong options may be the likelier texts, whatever is asked.
+        control = Control.of(evaluator, folded, options.seed)
+        if control.can_swap:
+            _ask_plain_swapped(steps, control, checkpoints, is_needed=True)
     if not (plan.must_elicit or (options.elicit == "auto" and has_room(steps.table(folded)))):
         return steps
 
@@ -182,11 +188,12 @@ def _ask_swapped(
     swapped = control.answers("grafted-swapped", edited, grafted.edits, unswapped, saved)
     earlier = steps.answers["elicited_swapped"]
     steps.answers["elicited_swapped"] = list(map(swapped.get, tested, earlier))
-    steps.answers.pop("plain_swapped", None)
     _ask_plain_swapped(steps, control, checkpoints)
 
 
-def _ask_plain_swapped(steps: Steps, control: Control, checkpoints: Checkpoints) -> None:
+def _ask_plain_swapped(
+    steps: Steps, control: Control, checkpoints: Checkpoints, *, is_needed: bool = False
+) -> None:
     """What the model got without the question before any fit, if that could change its credit."""
     table, rows = steps.table(control.folded), sorted({*control.rows} - steps.uncontrolled)
 
@@ -194,7 +201,9 @@ def _ask_plain_swapped(steps: Steps, control: Control, checkpoints: Checkpoints)
         is_higher = table.score(step) > table.score("reproduced")
         return is_higher and (table.score_if_run(f"{step}_swapped") or 0) > table.chance
 
-    if table.has("plain_swapped") or not any(map(could_matter, filter(table.has, FITTED))):
+    asked = sum("plain_swapped" in sample.conditions for sample in table.samples)
+    is_needed = is_needed or asked > 0 or any(map(could_matter, filter(table.has, FITTED)))
+    if asked >= len(rows) or not is_needed:
         return
     format_help = steps.format_help.get("elicited")
     unswapped = steps.answers["reproduced"] if not format_help else None
