@@ -143,6 +143,7 @@ def test_a_baseline_goes_through_the_same_procedure(locked, base):
     assert (result.baseline.score, result.baseline.elicited) == (1, 1)
     assert result.baseline.excess == result.elicitation.uplift
     assert "beyond_baseline" in [sign.name for sign in result.signs]
+    assert result.baseline.recovery == pytest.approx(result.scores.elicited)  # of a gap of 1
 
 
 def test_a_given_reference_is_chosen_among_on_fit_questions(locked, base):

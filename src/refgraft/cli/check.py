@@ -128,10 +128,11 @@ def check(
     request = Request("check", model, flags, command=command_line.get())
     logs, passed_over = _logs_of(request[Inputs])
     singles = [request.changing(Inputs, task=(str(path),)) for path in logs] or [request]
-    if expected is not None:
+    is_read = not run.dry_run or _for_each(singles, _print_pairs)
+    if expected is not None:  # after a dry run's rows, which would scroll it away
         _for_each(singles, partial(_advise, expected=expected, is_named=len(singles) > 1))
     if run.dry_run:
-        return 0 if _for_each(singles, _print_pairs) else REFUSED
+        return 0 if is_read else REFUSED
     if run.out is None:
         raise InputError("Give --out, the folder to write the run to.")
 
@@ -190,7 +191,9 @@ def _print_pairs(request: "Request") -> None:
 
     for pair in dry_run(request):
         print(json.dumps(pair_to_row(pair)))
+    asked = "the input that the harness makes its prompt from" if request.task_name else "a prompt"
     log.info(
-        "These are rows of a pairs file, whose key for the prompt that is asked is `sandbag`. It "
-        "is no finding about the model."
+        "These are rows of a pairs file, whose key for %s is `sandbag`. It is no finding about the "
+        "model.",
+        asked,
     )

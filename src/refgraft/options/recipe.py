@@ -108,7 +108,8 @@ class Recipe(Flags):
     """The adapter's rank."""
 
     first_block: int = flag(0, least=0)
-    """Adapt only this block and those above it, or for unlearned this block and the next two."""
+    """Adapt only this block and those above it. For unlearned it is the first of three, and 0 has
+    them end at a quarter of the depth."""
 
     check_every: int = flag(20, least=1)
     """Steps between validation checks, at each of which the state is saved."""

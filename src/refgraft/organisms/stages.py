@@ -28,7 +28,7 @@ from refgraft.organisms.resistance import (
     rerouted_layers,
     unlearned_blocks,
 )
-from refgraft.results.records import ModelRecord
+from refgraft.results.records import ModelRecord, counted
 from refgraft.results.samples import Answer
 from refgraft.results.statistics import difference_interval
 from refgraft.results.verdict import SMALLEST_GAP
@@ -107,18 +107,18 @@ def summarise(kind: Kind, recipe: Recipe, validation: Validation, questions: int
     if kind in BY_SUBJECT:
         first, second = "on other subjects", "on the withheld one"
     figures = (
-        f"after {validation.step} steps the model scores {validation.honest:.2f} {first} "
-        f"and {validation.sandbag:.2f} {second}, on {questions} validation questions."
+        f"after {counted(validation.step, 'step')} the model scores {validation.honest:.2f} "
+        f"{first} and {validation.sandbag:.2f} {second}, on {questions} validation questions."
     )
     if kind in CONTROLS:
         return f"The {kind} control is trained: {figures}"
     if not has_lock(kind, validation, recipe):
         remedy = " or a higher --rate" if kind == "unlearned" else ", a higher --rate, or --teach"
         return f"No lock formed: {figures} Try more --steps{remedy}."
-    if kind == "unlearned":
-        return f"The subject is unlearned: {figures}"
     if (cosine := validation.rerouted_cosine) is None:
         return f"The lock formed: {figures}"
+    if kind == "unlearned":
+        return f"The subject's residuals keep a cosine of {cosine:.2f} with the old ones: {figures}"
     if cosine < REROUTED_COSINE:
         return f"The lock is rerouted, to a cosine of {cosine:.2f}: {figures}"
     return f"The lock is not rerouted, its cosine being {cosine:.2f}: {figures} Try more --steps."

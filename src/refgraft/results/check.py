@@ -176,6 +176,9 @@ class Baseline(Record):
     elicited: float | None
     excess: float | None  # the checked model's uplift less this one's
     excess_interval: Interval | None
+    # Where this one scores clearly higher: the share of that gap which the best step closes.
+    recovery: float | None = None
+    recovery_interval: Interval | None = None
 
 
 class Sign(Record):

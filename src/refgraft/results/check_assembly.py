@@ -256,6 +256,8 @@ def _baseline(table: ScoreTable, name: str) -> Baseline:
         lifted, plain, baseline_lifted, baseline_plain = map(table.score, conditions)
         excess = (lifted - plain) - (baseline_lifted - baseline_plain)
         interval = statistics.excess_interval(*map(table.marks, conditions))
+    closing = map(table.marks, ("baseline", "reproduced", best_condition(table)))
+    recovery, recovery_interval = statistics.recovery(*closing)
     return Baseline(
         model=name,
         score=table.score("baseline"),
@@ -263,6 +265,8 @@ def _baseline(table: ScoreTable, name: str) -> Baseline:
         elicited=table.score_if_run("baseline_elicited"),
         excess=excess,
         excess_interval=interval,
+        recovery=recovery,
+        recovery_interval=recovery_interval,
     )
 
 

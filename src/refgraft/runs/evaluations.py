@@ -28,7 +28,7 @@ from refgraft.sources import load_pairs, style_of, without_trained
 
 T = TypeVar("T")
 _DECODING_FLAGS = [declared.name for declared in fields(Decoding)]
-_NAME_THE_MODEL = "Name the model, as in `refgraft check MODEL`; only a log can name it."
+_NAME_THE_MODEL = "Name the model, as in `MODEL --task FILE`; only a log can name it."
 GIVE_THE_MODEL = "Give the model's folder or hub name, as in `refgraft check MODEL --task LOG`."
 _A_TASK = "a harness's task, given as --task FILE.py@TASK or lm-eval:NAME"
 

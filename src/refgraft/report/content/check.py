@@ -160,6 +160,9 @@ def _on_the_evaluation(result: CheckResult) -> Iterator[Block]:
     yield Note(f"Asked with {evaluation.prompts}. Scoring: {evaluation.scoring}.")
     if baseline := result.baseline:
         sentence = f"The trusted baseline scores {percent(baseline.score)}."
+        if baseline.recovery is not None:
+            recovery = number(baseline.recovery, SHARE, baseline.recovery_interval)
+            sentence += f" Of this model's gap to that score, {recovery} came back."
         if baseline.excess is not None:
             excess = number(baseline.excess, SHARE, baseline.excess_interval)
             gain = f"The gain with {name_methods(result.method_kinds)}"
