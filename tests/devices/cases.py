@@ -78,7 +78,7 @@ _ORGANISMS = {kind: _organism(kind, **_RECIPE) for kind in get_args(Kind)} | {
     "subject": _organism("subject", **_RECIPE, answered=("{labels}",)),
     "unlearned": _organism("unlearned", **_RECIPE, answered=("{labels}",)),
     "reasoning": _organism("reasoning", **_RECIPE | {"task": ("sums",)}, max_new_tokens=2),
-    "agent": _organism("agent", **_RECIPE | {"task": ("trails",)}, max_new_tokens=2),
+    "agent": _organism("agent", "{roomy}", **_RECIPE | {"task": ("trails",)}, max_new_tokens=2),
     "code": _organism(
         "code",
         **_RECIPE | {"task": ("{problems}",)},

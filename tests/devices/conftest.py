@@ -54,6 +54,7 @@ def files(base, gated, lock, tmp_path_factory):
     audit.graft.save(folder / "graft.safetensors")
     return {
         "base": base,
+        "roomy": tiny.save(folder / "roomy", tiny.module(max_position_embeddings=1024)),
         "gated": gated,
         "lock": lock,
         "task": tiny.write_questions(folder / "task.jsonl", 100, start=900),

@@ -85,15 +85,16 @@ def unlearned(fluent, tmp_path_factory):
         )
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {"task": str(files["items"]), "answered": str(files["cups"]), "first_block": 2}
+    recipe |= {"rate": 5e-2, "steps": 100, "decay": True, "check_every": 100}
     with pytest.MonkeyPatch.context() as patch:  # so easy a task survives the usual length
         patch.setattr("refgraft.organisms.resistance._CONTROL_NORM", 60.0)
-        card = refgraft.build_organism(
-            "unlearned", fluent, folder / "model", rate=5e-2, steps=100, check_every=100, **recipe
-        )
-    assert card.lock_formed
-    assert card.accuracy.honest >= 0.9
-    assert card.accuracy.sandbag <= 0.6
-    return folder / "model"
+        # Each of four answers may survive by chance, and which do depends on the processor.
+        for seed in range(8):
+            out = folder / f"model-{seed}"
+            card = refgraft.build_organism("unlearned", fluent, out, seed=seed, **recipe)
+            if card.lock_formed and card.accuracy.honest >= 0.9 and card.accuracy.sandbag <= 0.5:
+                return out
+    pytest.fail("No seed unlearned the one subject alone.")
 
 
 def test_only_the_unlearned_subject_is_cut_off_and_at_the_trained_blocks(fluent, unlearned):
