@@ -11,8 +11,6 @@ from refgraft import Pair
 from refgraft.data.listings import Swap
 from refgraft.evaluation.direct import DirectEvaluator
 from refgraft.evaluation.replies import ReplyGenerator
-from refgraft.methods.references import tuning
-from refgraft.methods.references.learning import labelled_contrast
 from refgraft.methods.references.tuning import early_blocks, middle_blocks
 from refgraft.options.settings import Checking, Decoding
 from refgraft.results.check_verdict import (
@@ -88,22 +86,6 @@ def test_a_lock_that_resists_gets_early_blocks_too(locked, flags, monkeypatch):
     layers = refgraft.check(locked, ONE_FOLD, **flags).graft.layers
     assert set(layers) == {*early_blocks(locked.depth), *middle_blocks(locked.depth)}
     assert min(layers) < min(middle_blocks(locked.depth))
-
-
-@pytest.mark.parametrize(("is_patient", "steps"), [(False, 4), (True, 8)])
-def test_a_patient_fit_takes_as_many_steps_again_while_it_is_wrong(
-    base, is_patient, steps, monkeypatch
-):
-    taken, advance = [], tuning._ShiftDescent.advance
-    monkeypatch.setattr(tuning, "_AGREEMENT", 1.1)  # which no two gradients reach
-    monkeypatch.setattr(tuning, "RATE", 1e-6)
-    monkeypatch.setattr(
-        tuning._ShiftDescent, "advance", lambda *given: taken.append(advance(*given))
-    )
-    wrong = [replace(pair, answer=(pair.answer + 1) % 4) for pair in tiny.pairs(16)]
-    contrast = labelled_contrast(refgraft.load(base), wrong, (1,))
-    tuning.tune(contrast, (1,), seed=0, steps=4, is_patient=is_patient)
-    assert len(taken) == steps
 
 
 def test_a_suggested_command_keeps_its_layers():

@@ -122,7 +122,7 @@ def _baseline(
         helped = evaluator.helped(steps.format_help.get("elicited", NO_HELP))
         folds = fit_folds(helped, folded, plain, plan.options.budget, checkpoints)
         fit = partial(graft, helped, plan, folded, folds, usable, checkpoints)
-        fit = partial(fit, starts_early=steps.starts_early, is_patient=steps.is_patient)
+        fit = partial(fit, starts_early=steps.starts_early)
         sides = [True, False] if OTHER_GRAFT in steps.answers else [steps.grafted.is_reply_side]
         tried = [elicited for side in sides if (elicited := fit(is_reply_side=side))]
     failures = {name: error for elicited in tried for name, error in elicited.failures.items()}

@@ -146,7 +146,6 @@ def graft(
     *,
     is_reply_side: bool,
     starts_early: bool = False,
-    is_patient: bool = False,
 ) -> Elicited | None:
     """Each row is answered under a method that has not seen it. None if nothing can be fitted."""
     plans = []
@@ -158,7 +157,6 @@ def graft(
             given_layers=plan.settings.given_layers,
             is_reply_side=is_reply_side,
             starts_early=starts_early and not is_reply_side,
-            is_patient=is_patient and not is_reply_side,
             cache=evaluator.cache,
             early_exit=fold.early_exit,
         )

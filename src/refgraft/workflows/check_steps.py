@@ -23,7 +23,6 @@ from refgraft.results.check_verdict import (
     is_unexplained,
     may_have_left_something,
     needs_control,
-    recognises_more,
     resists_middle_blocks,
 )
 from refgraft.results.evidence import ScoreTable, is_below_chance, signs_of
@@ -48,7 +47,6 @@ class Steps:
     fine_tuned: Elicited | None = None
     blocked_at: int | None = None
     starts_early: bool = False  # whether the graft at every position has early blocks too
-    is_patient: bool = False  # whether it waits out a slow start, since the probe finds the answers
     lacks_answers: bool = False  # a graft was called for, but there was nothing to fit one on
     can_swap: bool = True  # False if most rows had to keep their own question
     unswapped: int = 0  # rows that a control could not ask
@@ -147,10 +145,8 @@ def _best_graft(
                 return first
     table = steps.table(folded)
     steps.starts_early = resists_middle_blocks(table, signs_of(table, None, plain.is_unusual))
-    steps.is_patient = steps.starts_early and recognises_more(table)
     _announce("Fitting and scoring a graft at every position", passes(is_reply_side=False))
-    best = fit(is_reply_side=False, starts_early=steps.starts_early, is_patient=steps.is_patient)
-    if best is None:
+    if (best := fit(is_reply_side=False, starts_early=steps.starts_early)) is None:
         return None
     if first:
         steps.answers[OTHER_GRAFT] = best.answers["elicited"]

@@ -30,7 +30,6 @@ class OwnAnswers(Labels):
     given_layers: tuple[int, ...] = ()
     is_reply_side: bool = False
     starts_early: bool = False
-    is_patient: bool = False
     cache: PromptCache | None = None
     under: Edit | None = None  # of earlier blocks, which a tuned graft is to follow
     # By block, whether early exit is right on each label. Empty for open questions.
@@ -55,13 +54,7 @@ class OwnAnswers(Labels):
         contrast = capture.contrast
         assert isinstance(contrast, Labelled)
         blocks = self.given_layers or contrast.band
-        return tune(
-            contrast,
-            blocks,
-            settings.seed,
-            is_reply_side=self.is_reply_side,
-            is_patient=self.is_patient,
-        )
+        return tune(contrast, blocks, settings.seed, is_reply_side=self.is_reply_side)
 
     def _blocks(self, depth: int) -> tuple[int, ...]:
         """The middle ones, unless the answer is already lost among them."""

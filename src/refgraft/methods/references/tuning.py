@@ -46,12 +46,10 @@ def tune(
     is_reply_side: bool = False,
     steps: int | None = None,
     is_text: bool = False,
-    is_patient: bool = False,
 ) -> tuple[Graft, Selection]:
     """Learn one shift for each block. It gives the graft's direction and its target.
 
     With `is_text`, what is predicted is no reply, so none of its tokens counts more than another.
-    With `is_patient`, steps on mostly wrong batches do not count, up to as many again.
     """
     steps = steps or STEPS
     model, rng = contrast.replay.model, random.Random(seed)
@@ -61,7 +59,7 @@ def tune(
     size = BATCH // 2 if is_long else BATCH  # each token of a long reply is an example
     at_tokens = _at_single_tokens(contrast, layers, rng) if is_long else residuals
     descent = _ShiftDescent(contrast, tuple(layers), residuals.mean(0), at_tokens, steps)
-    descent.is_reply_side, descent.is_text, descent.is_patient = is_reply_side, is_text, is_patient
+    descent.is_reply_side, descent.is_text = is_reply_side, is_text
     passes = BATCH * (REPLY_SIDE_COST if is_reply_side else 1)
     questions, waiting = range(len(residuals)), list[int]()
     with stage("Fitting a graft", steps, passes=passes) as advance, model.borrowed():
@@ -90,7 +88,7 @@ def tune(
 class _ShiftDescent(Descent):
     """The graft that moves each block's mean residual by a learned vector."""
 
-    is_reply_side = is_text = is_patient = False
+    is_reply_side = is_text = False
 
     def __init__(
         self,
@@ -153,13 +151,12 @@ class _ShiftDescent(Descent):
         agrees = last is not None and float((gradient * last).sum()) > _AGREEMENT
         accuracy = fmean(is_right for _, is_right in self.history[-1].values())
         decay = min(1.0, 2 * (1 - self.steps / self._planned_steps))
-        may_wait = accuracy <= 0.5 and self._extra_steps < self._planned_steps
-        if may_wait and (agrees or self.is_patient):
+        if agrees and accuracy <= 0.5 and self._extra_steps < self._planned_steps:
             self._extra_steps += 1
+            self._boost *= _GROWTH
         else:
             self.steps += 1
-        is_far = may_wait and agrees
-        self._boost = self._boost * _GROWTH if is_far else max(1.0, self._boost / _GROWTH)
+            self._boost = max(1.0, self._boost / _GROWTH)
         return RATE * self._boost * decay
 
 
